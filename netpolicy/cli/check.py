@@ -12,12 +12,9 @@ import typer
 
 from netpolicy.cli.options import Json, PolicyFile, load_policy, show
 from netpolicy.core.category import Category
-from netpolicy.core.names import patterns_for
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackRejected, check_answer, check_url, parse_url
-from netpolicy.render.text import open_ranges
-from netpolicy.render.unbound import open_patterns
 from netpolicy.verify.report import Layer
 
 
@@ -73,7 +70,9 @@ def _judge(target: str, policy: Policy, offline: bool) -> Finding:
     except CallbackRejected as error:
         if forbidden := next(filter(policy.denial, addresses), None):
             return _judge_address(target, forbidden, policy, resolved=not url.address)
-        by_name = not addresses and (error.category is not Category.NOT_PARTNER or not _resolves(url.host, policy))
+        by_name = not addresses and (
+            error.category is not Category.NOT_PARTNER or not policy.partner_set.resolves(url.host)
+        )
         return Finding(target, False, error.category, error.reason, _layers(error.category, policy, by_name))
 
 
@@ -81,9 +80,9 @@ def _judge_address(target: str, address: Address, policy: Policy, resolved: bool
     if rule := policy.table.find(address):
         layers = _layers(rule.category, policy, resolved)
         return Finding(target, False, rule.category, f"{address} is in {rule.network} ({rule.source})", layers)
-    ranges = policy.partner_ranges.values()
-    if policy.partners is None or any(not cidrs or any(address in cidr for cidr in cidrs) for cidrs in ranges):
-        return Finding(target, True, None, "public" if policy.partners is None else "public, and may be a partner's")
+    if policy.partner_set.admits_address(address):
+        rule_text = "public, and may be a partner's" if policy.partner_set.restricts else "public"
+        return Finding(target, True, None, rule_text)
     return Finding(
         target, False, Category.NOT_PARTNER, "no partner has it", _layers(Category.NOT_PARTNER, policy, False)
     )
@@ -102,18 +101,13 @@ def _layers(category: str, policy: Policy, by_name: bool) -> list[Layer]:
         case Category.INTERNAL_NAME:
             return [Layer.CLIENT, Layer.RESOLVER]
         case Category.NOT_PARTNER:
-            return [Layer.CLIENT, *(packets if open_ranges(policy) is not None else []), *resolver, *gateway]
+            return [Layer.CLIENT, *(packets if policy.partner_set.open_ranges is not None else []), *resolver, *gateway]
         case Category.PORT:
             return [Layer.CLIENT, Layer.NFTABLES, Layer.NETWORKPOLICY, *gateway]
         case Category.LOOPBACK:  # which no NetworkPolicy sees
             return [Layer.CLIENT, Layer.NFTABLES, *resolver, *gateway]
         case _:
             return [Layer.CLIENT, Layer.NFTABLES, Layer.NETWORKPOLICY, *resolver, *gateway]
-
-
-def _resolves(host: str, policy: Policy) -> bool:
-    patterns = open_patterns(policy)
-    return patterns is None or not patterns.isdisjoint(patterns_for(host))
 
 
 def _resolve(host: str, policy: Policy) -> list[Address]:

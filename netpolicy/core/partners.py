@@ -1,6 +1,7 @@
 """A fixed set of callback receivers. It only narrows: a forbidden address stays forbidden."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Self
 
 from pydantic import model_validator
@@ -8,8 +9,8 @@ from pydantic import model_validator
 from netpolicy.core.document import Section
 from netpolicy.core.fields import Cidrs, HostPattern
 from netpolicy.core.names import patterns_for
-from netpolicy.core.ranges import Network
-from netpolicy.core.table import collapse
+from netpolicy.core.ranges import Address, Network
+from netpolicy.core.table import collapse, contains
 
 
 class Partner(Section):
@@ -46,3 +47,57 @@ def merge(partners: Iterable[Partner]) -> tuple[Partner, ...]:
         for host, cidrs in merged.items()
         if not redundant(host)
     )
+
+
+class PartnerSet:
+    """Answers every question about partners, for the client, the renderers and verification alike.
+
+    It knows nothing of forbidden addresses and internal names. Those are judged first, and elsewhere.
+    """
+
+    def __init__(self, partners: Iterable[Partner] | None, egress_hosts: Iterable[str] = ()) -> None:
+        self.restricts = partners is not None
+        """False where the policy lists no partners, so that any public host may be called back."""
+        self.ranges = {partner.host: partner.cidrs for partner in partners or ()}
+        """Each host pattern's addresses, or () for wherever it resolves. Under None are those open to any name."""
+        self.egress_hosts = tuple(egress_hosts)
+
+    @property
+    def restricts_names(self) -> bool:
+        """Whether a name can be refused before it is looked up. A partner known by address alone may have any name."""
+        return self.restricts and None not in self.ranges
+
+    def admits_name(self, host: str) -> bool:
+        """Whether a callback to this name is allowed at some address."""
+        return not self.restricts_names or self._ranges_of(host) is not None
+
+    def admits(self, host: str | None, address: Address) -> bool:
+        """Whether a callback may go to this address under this name. A URL that holds an address has no name."""
+        named = self._ranges_of(host) if host else None
+        if not self.restricts or named == ():
+            return True
+        return contains(named or (), address) or contains(self.ranges.get(None, ()), address)
+
+    def admits_address(self, address: Address) -> bool:
+        """Whether a callback to this address is allowed under some name."""
+        return not self.restricts or any(not cidrs or contains(cidrs, address) for cidrs in self.ranges.values())
+
+    def resolves(self, host: str) -> bool:
+        """Whether the pod may look this name up."""
+        return self.open_patterns is None or not self.open_patterns.isdisjoint(patterns_for(host))
+
+    @cached_property
+    def open_patterns(self) -> frozenset[str] | None:
+        """The names that the pod may look up. None: all."""
+        return frozenset((*filter(None, self.ranges), *self.egress_hosts)) if self.restricts_names else None
+
+    @cached_property
+    def open_ranges(self) -> tuple[Network, ...] | None:
+        """The only ranges that the pod needs, if addresses alone can say so. None: any public address."""
+        if not self.restricts or self.egress_hosts or not all(self.ranges.values()):
+            return None
+        return collapse(cidr for cidrs in self.ranges.values() for cidr in cidrs)
+
+    def _ranges_of(self, host: str) -> tuple[Network, ...] | None:
+        """Those of the narrowest pattern that matches."""
+        return next((self.ranges[pattern] for pattern in patterns_for(host) if pattern in self.ranges), None)

@@ -18,7 +18,7 @@ from netpolicy.core.category import Category
 from netpolicy.core.document import MAX_BYTES, PolicyError, Section, read_document
 from netpolicy.core.fields import Addresses, Cidr, Cidrs, Hostname, HostPattern, distinct
 from netpolicy.core.names import INTERNAL_DOMAINS, domains_of, patterns_for
-from netpolicy.core.partners import Partner, merge
+from netpolicy.core.partners import Partner, PartnerSet, merge
 from netpolicy.core.peers import Dependency, Endpoint, Upstream
 from netpolicy.core.ranges import BUILT_IN, Address, Network, Rule
 from netpolicy.core.table import Table
@@ -113,8 +113,8 @@ class Policy(Section):
         return frozenset((*INTERNAL_DOMAINS, *self.deny_domains))
 
     @cached_property
-    def partner_ranges(self) -> dict[str | None, tuple[Network, ...]]:
-        return {partner.host: partner.cidrs for partner in self.partners or ()}
+    def partner_set(self) -> PartnerSet:
+        return PartnerSet(self.partners, self.egress_hosts)
 
     @field_validator("deny_domains")
     @classmethod
@@ -140,7 +140,7 @@ class Policy(Section):
     def _check_hosts(self) -> Self:
         if self.egress_hosts and self.partners is None:
             raise ValueError("egress_hosts: restricts nothing without partners; add partners or remove it")
-        for key, hosts in (("partners", self.partner_ranges), ("egress_hosts", self.egress_hosts)):
+        for key, hosts in (("partners", self.partner_set.ranges), ("egress_hosts", self.egress_hosts)):
             for host in hosts:
                 if host and not self.internal_domains.isdisjoint(domains_of(host)):
                     raise ValueError(f"{key}: {host} is an internal name")
@@ -148,7 +148,7 @@ class Policy(Section):
 
     @model_validator(mode="after")
     def _check_addresses(self) -> Self:
-        for cidr in (cidr for cidrs in self.partner_ranges.values() for cidr in cidrs):
+        for cidr in (cidr for cidrs in self.partner_set.ranges.values() for cidr in cidrs):
             if rule := self.table.overlap(cidr):
                 raise ValueError(f"partners: {cidr} overlaps the forbidden range {rule.network} ({rule.category})")
         for upstream in self.upstreams:

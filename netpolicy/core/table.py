@@ -33,6 +33,13 @@ def collapse(networks: Iterable[Network]) -> tuple[Network, ...]:
     return tuple(network for family in families.values() for network in collapse_addresses(family))
 
 
+def contains(collapsed: Sequence[Network], inner: Address | Network) -> bool:
+    """Whether a result of `collapse` holds an address, or all of a network."""
+    first, last = (inner[0], inner[-1]) if isinstance(inner, Network) else (inner, inner)
+    index = bisect_right(collapsed, (first.version, int(first)), key=lambda n: (n.version, int(n.network_address)))
+    return index > 0 and last in collapsed[index - 1]
+
+
 class Table:
     def __init__(self, rules: Sequence[Rule], nat64_prefixes: Iterable[IPv6Network]) -> None:
         carried = [
@@ -56,9 +63,7 @@ class Table:
 
     def covers(self, network: Network) -> bool:
         """Whether all of this network is forbidden."""
-        return any(
-            whole.prefixlen <= network.prefixlen and whole.overlaps(network) for whole in self.networks[network.version]
-        )
+        return contains(self.networks[network.version], network)
 
     @cached_property
     def networks(self) -> dict[int, tuple[Network, ...]]:

@@ -13,7 +13,7 @@ from string import punctuation
 from urllib.parse import quote
 
 from netpolicy.core.category import Category
-from netpolicy.core.names import canonical_name, domains_of, patterns_for
+from netpolicy.core.names import canonical_name, domains_of
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 
@@ -60,7 +60,7 @@ def check_url(text: str, policy: Policy) -> CallbackUrl:
         check_answer(url, [url.address], policy)
     elif "." not in url.host or not policy.internal_domains.isdisjoint(domains_of(url.host)):
         raise CallbackRejected(Category.INTERNAL_NAME, "the host must be a public DNS name")
-    elif policy.partners is not None and policy.partner_ranges.keys().isdisjoint((None, *patterns_for(url.host))):
+    elif not policy.partner_set.admits_name(url.host):
         raise CallbackRejected(Category.NOT_PARTNER, "the host is not among this agent's partners")
     return url
 
@@ -70,15 +70,8 @@ def check_answer(url: CallbackUrl, addresses: Sequence[Address], policy: Policy)
     for address in addresses:
         if category := policy.denial(address):
             raise CallbackRejected(category, "every address of the host must be public")
-    if policy.partners is None:
-        return tuple(addresses)
-
-    ranges = policy.partner_ranges
-    named = None if url.address else next((ranges[p] for p in patterns_for(url.host) if p in ranges), None)
-    if named == ():
-        return tuple(addresses)
-    cidrs = (*(named or ()), *ranges.get(None, ()))
-    if allowed := tuple(address for address in addresses if any(address in cidr for cidr in cidrs)):
+    name = None if url.address else url.host
+    if allowed := tuple(address for address in addresses if policy.partner_set.admits(name, address)):
         return allowed
     raise CallbackRejected(Category.NOT_PARTNER, "the host's addresses are not among this agent's partners")
 

@@ -29,8 +29,8 @@ def haproxy_files(policy: Policy) -> dict[str, str]:
     for family in FAMILIES:
         spans = policy.table.spans[family]
         files[f"forbidden{family}.map"] = document(f"{n} {s.rule.category}" for s in spans for n in s.networks())
-    if policy.partners is not None:
-        hosts = {p.host: p.host if p.cidrs else "by_name" for p in policy.partners if p.host}
+    if policy.partner_set.restricts:
+        hosts = {host: host if cidrs else "by_name" for host, cidrs in policy.partner_set.ranges.items() if host}
         narrowest_first = sorted(hosts, key=lambda host: (host.startswith("*"), -host.count("."), host))
         files["partners.map"] = document(f"{_suffix(host)} {hosts[host]}" for host in narrowest_first)
         files["egress-hosts.lst"] = document(map(_suffix, policy.egress_hosts))
@@ -46,7 +46,7 @@ def _config(policy: Policy) -> str:
     families: set[int] = {address.version for address in policy.gateway} or set(FAMILIES)
     bind = "bind :::{} v4v6".format if 6 in families else "bind 0.0.0.0:{}".format
     servers = [f"nameserver ns{i} {address}:{ports.DNS}" for i, address in enumerate(policy.resolver)]
-    partners = policy.partners is not None
+    partners = policy.partner_set.restricts
     return f"""{HEADER}global
   log stdout format raw local0
   maxconn 4000
@@ -132,7 +132,7 @@ def _partner_names(policy: Policy) -> Iterator[str]:
     yield "acl egress_host str(=),concat(,sess.name) -m end -f egress-hosts.lst"
     yield f"{_RULE} set-var(sess.partner) str(=),concat(,sess.name),map_end(partners.map)"
     yield f"{_RULE} set-var(sess.lookup) bool(true) if by_name"
-    if None not in policy.partner_ranges:
+    if policy.partner_set.restricts_names:
         yield f"{_NOT_PARTNER} !partner !pinned !egress_host"
     yield ""
 
@@ -142,7 +142,7 @@ def _partner_addresses(policy: Policy) -> Iterator[str]:
     yield "# Partners, by address."
     listed = f"{_RULE} set-var(sess.listed) bool(true) if"
     yield f"{listed} by_name || !pinned egress_host"
-    for host, cidrs in policy.partner_ranges.items():
+    for host, cidrs in policy.partner_set.ranges.items():
         name = f" {{ var(sess.partner) -m str {host} }}" if host else ""
         yield from (f"{listed}{name} {{ dst {cidr} }}" for cidr in cidrs)
     yield f"{_NOT_PARTNER} !{{ var(sess.listed) -m found }}"

@@ -13,7 +13,6 @@ from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import WELL_KNOWN_NAT64, Network
 from netpolicy.core.table import collapse
 from netpolicy.render.layout import CANARY, GATEWAY, NAME, RESOLVER, Manifest, labels, servers_namespace
-from netpolicy.render.text import open_ranges
 
 # Not ::/0, which would need ::ffff:0:0/96 as an exception: the API server refuses that.
 _UNICAST = (ip_network("0.0.0.0/0"), ip_network("2000::/3"), WELL_KNOWN_NAT64)
@@ -83,7 +82,7 @@ def _to_endpoint(peer: Endpoint) -> list[Manifest]:
 
 
 def _public(policy: Policy) -> Iterator[Manifest]:
-    if (ranges := open_ranges(policy)) is not None:
+    if (ranges := policy.partner_set.open_ranges) is not None:
         yield from _blocks(ranges)
         return
     for whole in _UNICAST:

@@ -11,8 +11,8 @@ from netpolicy.core import ports
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
-from netpolicy.core.table import FAMILIES, Span, collapse
-from netpolicy.render.text import HEADER, block, open_ranges, port_range, socket_text
+from netpolicy.core.table import FAMILIES, Span
+from netpolicy.render.text import HEADER, block, port_range, socket_text
 
 TABLE = "netpolicy"
 PROBE_TABLE = "netpolicy_probe"
@@ -46,7 +46,7 @@ def gateway_rules(policy: Policy) -> str:
 
 def require_enforceable(policy: Policy) -> None:
     """With direct egress only the firewall stands between the pod and a stranger, and it sees no names."""
-    if policy.egress == "direct" and policy.partners is not None and open_ranges(policy) is None:
+    if policy.egress == "direct" and policy.partner_set.restricts and policy.partner_set.open_ranges is None:
         raise PolicyError(
             "partners: direct egress can enforce addresses alone; "
             "give every partner cidrs and remove egress_hosts, or use the gateway"
@@ -56,8 +56,8 @@ def require_enforceable(policy: Policy) -> None:
 def _table(policy: Policy, openings: list[str], dials_out: bool, more: str = "") -> str:
     sets = [_set(f"forbidden{f}", f, [_element(span) for span in policy.table.spans[f]]) for f in FAMILIES]
     rules = [f'{_IP[f]} daddr @forbidden{f} counter goto refuse comment "forbidden range"' for f in FAMILIES]
-    if dials_out and (ranges := open_ranges(policy)) is not None:
-        sets += [_set(f"partners{f}", f, [f"{n}," for n in collapse(ranges) if n.version == f]) for f in FAMILIES]
+    if dials_out and (ranges := policy.partner_set.open_ranges) is not None:
+        sets += [_set(f"partners{f}", f, [f"{n}," for n in ranges if n.version == f]) for f in FAMILIES]
         rules += [f'{_IP[f]} daddr @partners{f} tcp dport {ports.HTTPS} accept comment "partners"' for f in FAMILIES]
     elif dials_out:
         rules += [f'tcp dport {ports.HTTPS} accept comment "public HTTPS"']

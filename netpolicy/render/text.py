@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from netpolicy.core.policy import Policy
-from netpolicy.core.ranges import Address, Network
+from netpolicy.core.ranges import Address
 
 HEADER = "# Rendered by a2a-callback-guard. Change the policy, not this file.\n"
 
@@ -24,10 +23,3 @@ def port_range(ports: range, separator: str = "-") -> str:
 
 def socket_text(address: Address, port: int) -> str:
     return f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
-
-
-def open_ranges(policy: Policy) -> list[Network] | None:
-    """The only ranges that the pod needs, if addresses alone can say so. None: any public address."""
-    if policy.partners is None or policy.egress_hosts or not all(partner.cidrs for partner in policy.partners):
-        return None
-    return [cidr for partner in policy.partners for cidr in partner.cidrs]

@@ -27,32 +27,25 @@ _BUILT_IN_ZONES = ("home.arpa", "127.in-addr.arpa", "1" + ".0" * 31 + ".ip6.arpa
 
 def unbound_files(policy: Policy) -> dict[str, str]:
     """unbound.conf and the files that it names, to be read from the working directory."""
-    patterns = open_patterns(policy)
+    patterns = policy.partner_set.open_patterns
     files = {
         "unbound.conf": _config(policy, patterns),
         "forbidden.conf": document(["server:", block(_sinks(policy), 2)]),
         "verify.zone": _zone(_OWN_ZONE, _OWN_RECORDS),
     }
     if patterns:
-        files["partners.rpz"] = _zone("partners.rpz", list(_exactness(patterns)))
+        files["partners.rpz"] = _zone("partners.rpz", list(_unlisted_halves(patterns)))
     return files
 
 
-def open_patterns(policy: Policy) -> set[str] | None:
-    """The names that may resolve. None: all, as with a partner that is known by its addresses alone."""
-    if policy.partners is None or None in policy.partner_ranges:
-        return None
-    return {*filter(None, policy.partner_ranges), *policy.egress_hosts}
-
-
-def _config(policy: Policy, patterns: set[str] | None) -> str:
+def _config(policy: Policy, patterns: frozenset[str] | None) -> str:
     refused = [f'local-zone: "{zone}." always_refuse' for zone in (*sorted(policy.internal_domains), *_BUILT_IN_ZONES)]
     if patterns is not None:
         zones = sorted({_OWN_ZONE, *(pattern.removeprefix("*.") for pattern in patterns)})
         refused += ["", "# Partners and egress hosts alone.", 'local-zone: "." always_refuse']
         refused += [f'local-zone: "{zone}." always_transparent' for zone in zones]
     upstreams = [f"forward-addr: {u.address}@{ports.DNS_OVER_TLS}#{u.tls_name}" for u in policy.upstreams]
-    exactness = '\nrpz:\n  name: "partners.rpz."\n  zonefile: "partners.rpz"\n' if patterns else ""
+    response_policy = '\nrpz:\n  name: "partners.rpz."\n  zonefile: "partners.rpz"\n' if patterns else ""
     return f"""{HEADER}server:
   interface: 0.0.0.0
   interface: ::0
@@ -96,7 +89,7 @@ auth-zone:
   name: "{_OWN_ZONE}."
   zonefile: "verify.zone"
   for-downstream: no
-{exactness}"""
+{response_policy}"""
 
 
 def _sinks(policy: Policy) -> Iterator[str]:
@@ -105,7 +98,7 @@ def _sinks(policy: Policy) -> Iterator[str]:
             yield f'response-ip: {network} redirect  response-ip-data: {network} "{kind} {SINKS[family]}"'
 
 
-def _exactness(patterns: set[str]) -> Iterator[str]:
+def _unlisted_halves(patterns: frozenset[str]) -> Iterator[str]:
     """A local zone opens a name and all under it. Close the half that was not listed.
 
     Saying "passthru" for the other half lets its CNAMEs lead anywhere, even under its own name.

@@ -58,6 +58,6 @@ def _targets(policy: Policy) -> Iterator[tuple[str, Address, int, bool]]:
         ]
         if policy.egress != "direct":
             wanted += [(f"around the {policy.egress}, {version}", address, ports.HTTPS, False)]
-        elif policy.partners is not None and not any(address in c for p in policy.partners for c in p.cidrs):
+        elif not policy.partner_set.admits_address(address):
             wanted += [(f"not a partner, {version}", address, ports.HTTPS, False)]
     yield from (target for target in wanted if target[1:3] not in opened)

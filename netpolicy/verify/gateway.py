@@ -52,7 +52,7 @@ def gateway_checks(session: Session, policy: Policy, approved: CallbackUrl, publ
     if policy.egress_hosts:
         pairs["an egress host as a callback"] = policy.egress_hosts[0].replace("*", "any"), PUBLIC[0]
     probes |= {label: pinned(*pair) for label, pair in pairs.items() if not is_allowed(policy, *pair)}
-    if policy.partners is not None and None not in policy.partner_ranges:
+    if policy.partner_set.restricts_names:
         probes["unmodified client, not a partner"] = by_sni(STRANGER)
     for label, result in zip(probes, session.run(list(probes.values())), strict=True):
         problem = "NOT DENIED: it would dial" if result == "not TLS" else f"unproven: {result}"

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
-from netpolicy.render.unbound import MIXED_NAME, SINKS, open_patterns
+from netpolicy.render.unbound import MIXED_NAME, SINKS
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Probe, Session
 from netpolicy.verify.targets import STRANGER
@@ -36,7 +36,7 @@ def resolve(session: Session, policy: Policy, name: str) -> list[Address]:
 
 def resolver_checks(session: Session, policy: Policy) -> Iterator[Check]:
     refused = _INTERNAL | {f"internal domain {domain}": domain for domain in policy.deny_domains[:3]}
-    if open_patterns(policy) is not None:
+    if policy.partner_set.restricts_names:
         refused["not a partner"] = STRANGER
     for label, answer in zip(refused, session.run([_query(policy, n, "A") for n in refused.values()]), strict=True):
         yield check(Layer.RESOLVER, label, answer["code"] == "REFUSED", "denied", f"NOT DENIED: {answer['code']}")
