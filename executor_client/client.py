@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Self
 
+from executor_client.current_policy import CurrentPolicy
 from executor_client.delivery.dispatcher import Dispatcher
 from executor_client.limits import DRAIN_SECONDS, Limits
 from executor_client.registry import Authorizer, Registry
@@ -29,19 +30,20 @@ class CallbackClient:
         network: Network | None = None,
     ) -> None:
         """`network` takes a `testing.FakeInternet`. The policy is applied on top of it as on the real one."""
-        policy = Policy.from_environment() if policy is None else policy
+        self._policy = current = CurrentPolicy(policy)
         limits = Limits() if limits is None else limits
         report = Reporter(on_report)
         self._store = MemoryStore() if store is None else store
-        self._transport = PinnedTransport(policy, limits, Internet(policy) if network is None else network)
-        self._dispatcher = Dispatcher(policy, limits, self._store, self._transport, report)
+        self._transport = PinnedTransport(current, limits, Internet(current()) if network is None else network)
+        self._dispatcher = Dispatcher(current, limits, self._store, self._transport, report)
         self._drain_seconds = drain_seconds
         self._resources = AsyncExitStack()
-        self.registry = Registry(authorize, policy, limits, self._store, self._transport, report)
+        self.registry = Registry(authorize, current, limits, self._store, self._transport, report)
 
     async def __aenter__(self) -> Self:
         await self._resources.enter_async_context(self._store)
         self._resources.push_async_callback(self._transport.aclose)
+        await self._resources.enter_async_context(self._policy.following())
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from executor_client.current_policy import CurrentPolicy
 from executor_client.headers import secret_headers
 from executor_client.limits import MAX_ID_LENGTH, Limits
 from executor_client.outcome import AttemptFailed, Outcome
 from executor_client.report import Report, Reporter
 from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport
-from netpolicy.core.policy import Policy
 from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_url
 
 _ID = re.compile(rf"[^\x00\ud800-\udfff]{{0,{MAX_ID_LENGTH}}}")  # what any store can hold
@@ -45,7 +45,7 @@ class Registry:
     """Its methods raise CallbackRejected or StoreUnavailable, whose messages are safe to send to the caller."""
 
     _authorize: Authorizer
-    _policy: Policy
+    _policy: CurrentPolicy
     _limits: Limits
     _store: CallbackStore
     _transport: PinnedTransport
@@ -67,7 +67,7 @@ class Registry:
         with self._reporting(task_id, config_id):
             key = await self._key(caller, task_id, config_id)
             callback = Callback(key, url, token, scheme, credentials, version)
-            checked = check_url(url, self._policy)
+            checked = check_url(url, self._policy())
             secret_headers(callback)
             await self._check_addresses(checked)
             if not await self._store.put(callback, limit := self._limits.callbacks_per_task):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 
+from executor_client.current_policy import CurrentPolicy
 from executor_client.delivery import retry
 from executor_client.delivery.backlog import Backlog, Entry, Queue
 from executor_client.delivery.slots import Slots
@@ -20,13 +21,12 @@ from executor_client.outcome import AttemptFailed, Outcome
 from executor_client.report import Report, Reporter, Stage, log_bug
 from executor_client.store import Callback, CallbackStore, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport, Reply
-from netpolicy.core.policy import Policy
 from netpolicy.core.verdict import CallbackRejected, check_url, parse_url
 
 
 @dataclass(repr=False)
 class Courier:
-    policy: Policy
+    policy: CurrentPolicy
     limits: Limits
     store: CallbackStore
     transport: PinnedTransport
@@ -77,7 +77,7 @@ class Courier:
         entry.attempts += 1
         entry.delivery_id = entry.delivery_id or secrets.token_hex(16).encode()
         try:
-            url = check_url(callback.url, self.policy)
+            url = check_url(callback.url, self.policy())
             headers = [(DELIVERY_ID, entry.delivery_id), *secret_headers(callback)]
             reply = await self.transport.post(url, headers, entry.event.render(callback.version))
         except CallbackRejected as denial:

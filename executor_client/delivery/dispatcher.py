@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from executor_client.current_policy import CurrentPolicy
 from executor_client.delivery import retry
 from executor_client.delivery.backlog import Backlog, Entry, Event, Queue, Render
 from executor_client.delivery.courier import Courier
@@ -21,7 +22,6 @@ from executor_client.outcome import Outcome
 from executor_client.report import Report, Reporter, log_bug
 from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport
-from netpolicy.core.policy import Policy
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class _Task:
 
 class Dispatcher:
     def __init__(
-        self, policy: Policy, limits: Limits, store: CallbackStore, transport: PinnedTransport, report: Reporter
+        self, policy: CurrentPolicy, limits: Limits, store: CallbackStore, transport: PinnedTransport, report: Reporter
     ) -> None:
         self._limits = limits
         self._store = store

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import httpcore
 
+from executor_client.current_policy import CurrentPolicy
 from executor_client.headers import Headers
 from executor_client.limits import Limits
 from executor_client.outcome import AttemptFailed, Outcome
@@ -18,7 +19,6 @@ from executor_client.transport.network import Network
 from executor_client.transport.pool import IDLE_SECONDS, Connection, Pool
 from executor_client.transport.quiet import unlogged
 from netpolicy.core import ports
-from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackUrl, check_answer
 
@@ -35,7 +35,7 @@ class Reply(NamedTuple):
 class PinnedTransport:
     """Its methods raise CallbackRejected for what the policy denies, and AttemptFailed for what goes wrong."""
 
-    def __init__(self, policy: Policy, limits: Limits, network: Network) -> None:
+    def __init__(self, policy: CurrentPolicy, limits: Limits, network: Network) -> None:
         self._policy = policy
         self._limits = limits
         self._network = network
@@ -44,7 +44,7 @@ class PinnedTransport:
     async def resolve(self, url: CallbackUrl) -> Sequence[Address]:
         """The addresses that may be dialled now."""
         found = [url.address] if url.address else await self._network.lookup(url.host)
-        return check_answer(url, found, self._policy)
+        return check_answer(url, found, self._policy())
 
     async def post(self, url: CallbackUrl, headers: Headers, body: bytes) -> Reply:
         request = httpcore.Request(
