@@ -3,7 +3,7 @@ PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 LAB := $(BIN)/python -m tests.lab
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test unit lint bench
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ else
 	$(BIN)/pytest tests/unit
 	@echo "Left out: tests/integration and tests/egress, which need root to make their network and cluster."
 endif
+
+unit: install
+	$(BIN)/pytest --quiet tests/unit
 
 lint: install
 	$(BIN)/ruff check .
