@@ -1,11 +1,13 @@
 """Stack config: the policy's keys, and the few that say where and what to deploy."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from netpolicy import Policy, PolicyError
+from netpolicy.cluster.succession import KEEP_IMAGES
 from netpolicy.core.document import Section, read_document
 from netpolicy.core.fields import KubernetesName, Port
 from netpolicy.core.verdict import CallbackRejected, check_url
@@ -34,12 +36,28 @@ class StackConfig(Policy):
     namespace: KubernetesName = "agents"
     create_namespace: bool = True
     direct_egress: bool = False
+    policy_file: str | None = None
+    """A YAML or JSON file with the policy, relative to Pulumi.yaml. It takes the place of the policy's keys here."""
+    keep_images: Annotated[int, Field(ge=0)] = KEEP_IMAGES
+    removing: bool = False
     executor: ExecutorConfig | None = None
     callback_url: str | None = None
     """An approved public receiver. With it, every `pulumi up` ends by verifying the guard."""
 
-    def policy(self) -> Policy:
-        return Policy.parse({key: value for key, value in self.settings().items() if key in Policy.model_fields})
+    def policy(self, project_folder: Path = Path()) -> Policy:
+        """Also refuses a `callback_url` that the policy does not allow."""
+        if not self.policy_file:
+            policy = Policy.parse({key: value for key, value in self.settings().items() if key in Policy.model_fields})
+        elif both := sorted(self.model_fields_set & Policy.model_fields.keys()):
+            raise PolicyError(f"{both[0]}: cannot be used together with policy_file; move it into that file")
+        else:
+            policy = Policy.load(project_folder / self.policy_file)
+        if self.callback_url:
+            try:
+                check_url(self.callback_url, policy)
+            except CallbackRejected as error:
+                raise PolicyError(f"callback_url: {error}") from None
+        return policy
 
 
 def parse_stack_config(project: str, values: Mapping[str, str]) -> StackConfig:
@@ -54,10 +72,4 @@ def parse_stack_config(project: str, values: Mapping[str, str]) -> StackConfig:
                 raise PolicyError(f"{key}: {error}") from None
         elif space not in ("kubernetes", "pulumi") and key in StackConfig.model_fields:
             raise PolicyError(f"{full_key}: would be ignored; did you mean {project}:{key}?")
-    config = StackConfig.parse(ours)
-    if config.callback_url:
-        try:
-            check_url(config.callback_url, config)
-        except CallbackRejected as error:
-            raise PolicyError(f"callback_url: {error}") from None
-    return config
+    return StackConfig.parse(ours)

@@ -8,13 +8,26 @@ from pulumi_kubernetes.core.v1 import Service
 
 from infra.config import ExecutorConfig
 from infra.guard import EgressGuard
-from infra.server import WITHOUT_A_GAP
+from infra.ownership import require_ours
+from infra.plan import Plan
+from infra.resources import NO_WAITING
+from netpolicy.cluster.api import Cluster
+from netpolicy.render.servers import WITHOUT_A_GAP
 
 
 class Executor(pulumi.ComponentResource):
-    def __init__(self, name: str, guard: EgressGuard, config: ExecutorConfig, *, holds_secrets: bool) -> None:
+    def __init__(
+        self, name: str, guard: EgressGuard, config: ExecutorConfig, *, holds_secrets: bool, outlives_guard: bool
+    ) -> None:
+        """With `outlives_guard`, `pulumi destroy` leaves it running."""
         super().__init__("a2a-callback-guard:index:Executor", name)
-        child = pulumi.ResourceOptions(parent=self)
+
+        def require_free_names(cluster: Cluster, plan: Plan) -> None:
+            for kind in ("Deployment", "Service"):
+                require_ours(cluster.get(kind, name, plan.facts.namespace), installed=plan.installed)
+
+        guard.before_any_change(require_free_names)
+        child = pulumi.ResourceOptions(parent=self, retain_on_delete=outlives_guard)
         labels = {"app.kubernetes.io/name": name}
         metadata: Any = {"name": name, "namespace": guard.namespace, "labels": labels}
         listening = {"tcpSocket": {"port": config.port}}
@@ -40,11 +53,14 @@ class Executor(pulumi.ComponentResource):
                 "spec": guard.protect(pulumi.Output.secret(pod) if holds_secrets else pod),
             },
         }
-        self.deployment = Deployment(name, child, metadata=metadata, spec=spec)
+        self.deployment = Deployment(
+            name, child, metadata={**metadata, "annotations": NO_WAITING["Deployment"]}, spec=spec
+        )
         Service(
             name,
             child.merge(pulumi.ResourceOptions(depends_on=self.deployment)),
-            metadata={**metadata, "annotations": {"pulumi.com/skipAwait": "true"}},
+            metadata={**metadata, "annotations": NO_WAITING["Service"]},
             spec={"selector": labels, "ports": [{"port": config.port}], "ip_family_policy": "PreferDualStack"},
         )
+        guard.rolled_out([self.deployment], impatient=True)  # Pulumi awaits it before the program ends
         self.register_outputs({})

@@ -25,7 +25,8 @@ def patch(
 ) -> None:
     """Print the strategic merge patch that guards a workload from Helm or Kustomize.
 
-    It reads the deployed guard, and stays valid until the guard's image, exceptions or proxy change.
+    It reads the deployed guard, and stays valid until the guard's exceptions or proxy change. After an update of
+    the guard's image it is still admitted.
 
     \b
     Example: netpolicy patch deployment/my-agent --container agent > guard-patch.yaml
@@ -38,7 +39,9 @@ def patch(
         raise GuardError(f"{workload!r} is not KIND/NAME with one of {', '.join(_KINDS)}")
     deployed = read_deployed(Cluster(kubeconfig, context), namespace)
     named = {"containers": containers, "initContainers": init_containers or []}
-    spec = protect({key: [{"name": n} for n in names] for key, names in named.items()}, deployed.policy, deployed.image)
+    spec = protect(
+        {key: [{"name": n} for n in names] for key, names in named.items()}, deployed.policy, deployed.facts.image
+    )
     manifest = {
         "apiVersion": "batch/v1" if kind == "Job" else "apps/v1",
         "kind": kind,

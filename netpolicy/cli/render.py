@@ -1,16 +1,19 @@
 """`netpolicy render`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from netpolicy.cli.options import Json, PolicyFile, load_policy, show
+from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile, load_policy, show
+from netpolicy.core.errors import GuardError
 from netpolicy.render.everything import every_file
-from netpolicy.render.layout import checked_namespace
+from netpolicy.render.guard import Guard, services_for
+from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, checked_namespace
 
-# From a documentation range. A deployment has its Services' addresses in their place.
-_STAND_INS = {"resolver": ["192.0.2.53"], "gateway": ["192.0.2.44"], "canary": ["192.0.2.99"]}
+
+def _address_of(role: str) -> Any:
+    return typer.Option(f"--{role}", metavar="ADDRESS", help=f"A free Service address for the {role}. One a family.")
 
 
 def render(
@@ -19,24 +22,53 @@ def render(
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="The guarded namespace.")] = "agents",
     image: Annotated[str, typer.Option(help="The guard's image.")] = "callback-guard",
     direct_egress: Annotated[bool, typer.Option("--direct-egress", help="As for a stack with direct_egress.")] = False,
+    create_namespace: Annotated[bool, typer.Option(help="Also write the guarded namespace itself.")] = True,
+    resolver: Annotated[list[str] | None, _address_of(RESOLVER)] = None,
+    gateway: Annotated[list[str] | None, _address_of(GATEWAY)] = None,
+    canary: Annotated[list[str] | None, _address_of(CANARY)] = None,
+    discover: Annotated[
+        bool, typer.Option("--discover", help="Read the cluster's ranges and the images in use, as Pulumi does.")
+    ] = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
     as_json: Json = False,
 ) -> None:
-    """Write every layer's config for review.
+    """Write everything that Pulumi would deploy, to review or to apply with kubectl.
 
-    A policy that names its resolver is rendered as it is. Any other is rendered as Pulumi would deploy it, with
-    addresses from 192.0.2.0/24 standing in for the Services'.
+    The manifests are at the top of the folder, and each layer's config is below. Without the Services' addresses,
+    from these options or from the policy, addresses from the documentation ranges stand in for them.
 
     \b
     Example: netpolicy render --policy policy.yaml --out review/
     """
     loaded = load_policy(policy)
-    if not loaded.resolver:
-        wanted = {key for key in _STAND_INS if not getattr(loaded, key)} - (
-            {"gateway"} if direct_egress or loaded.proxy else set()
-        )
-        loaded = loaded.model_copy(update={key: _STAND_INS[key] for key in wanted})
-    files = {out / name: text for name, text in every_file(loaded, checked_namespace(namespace), image).items()}
+    given = {role: found for role, found in ((RESOLVER, resolver), (GATEWAY, gateway), (CANARY, canary)) if found}
+    if given:
+        needed = services_for("direct" if direct_egress or loaded.proxy else "gateway")
+        if list(given) != needed:
+            raise GuardError(f"this way out needs the addresses {', '.join(f'--{role}' for role in needed)}")
+        loaded = loaded.model_copy(update=given)
+    guard = Guard.for_review(loaded, checked_namespace(namespace), image, direct=direct_egress)
+    guard = Guard(guard.intent, guard.facts.but(owns_namespace=create_namespace))
+    if discover:
+        guard = _as_in_the_cluster(guard, kubeconfig, context)
+    files = {out / name: text for name, text in every_file(guard).items()}
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     show(as_json, {"files": list(map(str, files))}, *map(str, files))
+
+
+def _as_in_the_cluster(guard: Guard, kubeconfig: str | None, context: str | None) -> Guard:
+    from netpolicy.cluster.api import Cluster
+    from netpolicy.cluster.deployed import find_admitted_images, find_deployed
+    from netpolicy.cluster.discovery import with_cluster_addresses
+    from netpolicy.cluster.occupants import occupants_of
+    from netpolicy.cluster.succession import KEEP_IMAGES, earlier_images, with_restarts_decided
+
+    cluster, namespace = Cluster(kubeconfig, context), guard.facts.namespace
+    previous, occupants = find_deployed(cluster, namespace), occupants_of(cluster, namespace)
+    admitted = find_admitted_images(cluster, namespace, previous)
+    facts = with_cluster_addresses(guard.facts, guard.intent, cluster)
+    facts = facts.but(earlier_images=earlier_images(facts.image, admitted, occupants, KEEP_IMAGES))
+    return with_restarts_decided(Guard(guard.intent, facts), previous, occupants, lambda: True)

@@ -57,11 +57,12 @@ def verify(
         with open_namespace(netns, pid) as local:
             report = verify_namespace(local, load_policy(policy), callback_url)
 
+    closing = [*(f"note: {note}" for note in report.notes), report.summary]
     if sys.stdout.isatty() and not as_json:
-        Console().print(_table(report), Text(report.summary))
+        Console().print(_table(report), Text("\n".join(closing)))
     else:
         rows = [f"{c.status}  {c.layer:<13}  {c.name:<48}  {c.detail}" for c in report.checks]
-        show(as_json, report.as_json(), *rows, report.summary)
+        show(as_json, report.as_json(), *rows, *closing)
     if junit:
         junit.write_bytes(report.as_junit())
     raise typer.Exit(0 if report.ok else 1)

@@ -1,23 +1,39 @@
 """The guard as a namespace has it."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.core.document import read_document
-from netpolicy.core.policy import Policy
-from netpolicy.render.layout import IMAGE_FILE, NAME, POLICY_FILE, RULES_FILE
+from netpolicy.core.document import PolicyError
+from netpolicy.render.admission import admission_name, admitted_images
+from netpolicy.render.layout import IMAGE_FILE, NAME, POLICY_FILE, Manifest
+from netpolicy.render.pod_config import Deployed, read_pod_files
 
 
-class Deployed(NamedTuple):
-    namespace: str
-    policy: Policy
-    image: str
-    rules: str
+def find_deployed(cluster: Cluster, namespace: str) -> Deployed | None:
+    files = (cluster.get("ConfigMap", NAME, namespace) or {}).get("data", {})
+    try:
+        return read_pod_files(files, namespace) if files.keys() >= {POLICY_FILE, IMAGE_FILE} else None
+    except PolicyError as error:
+        raise PolicyError(f"ConfigMap {namespace}/{NAME}: {error}") from None
 
 
 def read_deployed(cluster: Cluster, namespace: str) -> Deployed:
-    files = (cluster.get("config_map", NAME, namespace) or {}).get("data", {})
-    if not files.keys() >= {POLICY_FILE, IMAGE_FILE}:
-        raise ClusterError(f"namespace {namespace} is not guarded: its ConfigMap {NAME} is missing or incomplete")
-    policy = Policy.parse(read_document(files[POLICY_FILE].encode()))
-    return Deployed(namespace, policy, files[IMAGE_FILE], files.get(RULES_FILE, ""))
+    if deployed := find_deployed(cluster, namespace):
+        return deployed
+    raise ClusterError(f"namespace {namespace} is not guarded: its ConfigMap {NAME} is missing or incomplete")
+
+
+def find_admitted_images(cluster: Cluster, namespace: str, deployed: Deployed | None) -> Sequence[str]:
+    """The latest first. Should the ConfigMap have been deleted, admission still knows them."""
+    if deployed:
+        return deployed.facts.images
+    policy = cluster.get("ValidatingAdmissionPolicy", admission_name(namespace, "pods"))
+    return admitted_images(policy) if policy else ()
+
+
+def write_pod_config(cluster: Cluster, wanted: Manifest) -> None:
+    """In place and in one step, so that a pod that starts meanwhile finds the old files or the new ones."""
+    if not (live := cluster.counterpart(wanted)):
+        cluster.create(wanted)
+    elif live.get("data") != wanted["data"]:
+        cluster.change(wanted, {"data": dict.fromkeys(live.get("data", {})) | wanted["data"]})

@@ -1,16 +1,24 @@
 """The state of pods and Deployments."""
 
-from netpolicy.cluster.api import Cluster, wait_for
-from netpolicy.render.layout import Manifest
+import time
+from collections.abc import Iterator
+
+from netpolicy.cluster.api import Cluster, ClusterError, wait_for
+from netpolicy.render.layout import FIREWALL, Manifest, describe
+
+_STATUS_LISTS = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
+_STUCK = ("CrashLoopBackOff", "CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
+STUCK_SECONDS = 45  # outlasts the kubelet's first two retries, so that a registry's hiccup fails no update
 
 
-def live_pods(cluster: Cluster, namespace: str, labels: dict[str, str] | None = None) -> list[Manifest]:
+def live_pods(cluster: Cluster, namespace: str, labels: dict[str, str] | None = None) -> Iterator[Manifest]:
     """Those that have neither ended nor been told to."""
-    return [
-        pod
-        for pod in cluster.list("pod", namespace, labels)
-        if "deletionTimestamp" not in pod["metadata"] and pod["status"]["phase"] not in ("Succeeded", "Failed")
-    ]
+    pods = cluster.list("Pod", namespace, labels)
+    return (pod for pod in pods if not has_ended(pod) and "deletionTimestamp" not in pod["metadata"])
+
+
+def has_ended(pod: Manifest) -> bool:
+    return pod["status"]["phase"] in ("Succeeded", "Failed")
 
 
 def is_ready(pod: Manifest) -> bool:
@@ -19,18 +27,59 @@ def is_ready(pod: Manifest) -> bool:
 
 def container_state(pod: Manifest, name: str) -> Manifest:
     """The `waiting`, `running` or `terminated` entry of any kind of container, by its key."""
-    lists = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
-    return next((s.get("state", {}) for key in lists for s in pod["status"].get(key, []) if s["name"] == name), {})
+    return next((status.get("state", {}) for status in _statuses(pod) if status["name"] == name), {})
 
 
-def wait_for_rollout(cluster: Cluster, namespace: str, name: str) -> None:
-    """Pulumi may call a Deployment's update done while its old pods still serve."""
+def loaded_rules(pod: Manifest) -> str | None:
+    """The checksum that the pod's firewall container reported, once it has."""
+    ended = container_state(pod, FIREWALL).get("terminated", {})
+    return ended.get("message", "").partition(" ")[0] if ended.get("exitCode") == 0 else None
+
+
+def why_stuck(pod: Manifest) -> str | None:
+    """What keeps a pod from becoming ready, if waiting will hardly cure it."""
+    for status in () if is_ready(pod) else _statuses(pod):
+        where = f"container {status['name']} of pod {pod['metadata']['name']}"
+        if (waiting := status.get("state", {}).get("waiting", {})).get("reason") in _STUCK:
+            return f"{where}: {waiting['reason']}: {waiting.get('message', '')}"
+        if status.get("restartCount") and not status.get("ready"):
+            return f"{where} was restarted, and is not ready; `kubectl logs --previous` gives the reason"
+    return None
+
+
+def wait_for_rollout(cluster: Cluster, namespace: str, name: str, *, impatient: bool = False) -> None:
+    """Until the new pods alone serve. If `impatient`, a stuck pod ends the wait long before its deadline."""
+    last_sound = time.monotonic()
 
     def rolled_out() -> bool:
-        if not (deployment := cluster.get("deployment", name, namespace)):
-            return False
+        nonlocal last_sound
+        if not (deployment := cluster.get("Deployment", name, namespace)):
+            raise ClusterError(f"Deployment {namespace}/{name} is missing; run `pulumi up --refresh`")
         status, wanted = deployment["status"], deployment["spec"]["replicas"]
         counts = {status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas")}
-        return bool(status.get("observedGeneration") == deployment["metadata"]["generation"] and counts == {wanted})
+        if status.get("observedGeneration") == deployment["metadata"]["generation"] and counts == {wanted}:
+            return True
+        if not (cause := _obstacle(cluster, deployment, impatient)):
+            last_sound = time.monotonic()
+        elif time.monotonic() - last_sound > STUCK_SECONDS:
+            raise ClusterError(f"{describe(deployment)} does not roll out: {cause}")
+        return False
 
-    wait_for(f"the rollout of {namespace}/{name}", rolled_out, 600)
+    wait_for(f"the rollout of {namespace}/{name}", rolled_out, 900)
+
+
+def _obstacle(cluster: Cluster, deployment: Manifest, impatient: bool) -> str | None:
+    for condition in deployment["status"].get("conditions", []):
+        if condition.get("reason") == "ProgressDeadlineExceeded" or (
+            impatient and condition["type"] == "ReplicaFailure"
+        ):
+            return str(condition.get("message"))
+    if not impatient:
+        return None
+    pods = live_pods(cluster, deployment["metadata"]["namespace"], deployment["spec"]["selector"].get("matchLabels"))
+    newest = max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+    return why_stuck(newest) if newest else None
+
+
+def _statuses(pod: Manifest) -> list[Manifest]:
+    return [status for key in _STATUS_LISTS for status in pod["status"].get(key, [])]

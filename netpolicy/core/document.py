@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from netpolicy.core.errors import GuardError
 
-MAX_BYTES = 1024 * 1024
+MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 12
 _SURROGATE_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")  # JSON's escape for an emoji; YAML has none
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
@@ -84,7 +84,7 @@ def _explain(error: ValidationError) -> str:
 def read_document(raw: bytes) -> object:
     """The one YAML or JSON document in `raw`, as dicts, lists, texts and None."""
     if len(raw) > MAX_BYTES:
-        raise PolicyError(f"larger than the limit of {MAX_BYTES // 1024} KiB")
+        raise PolicyError(f"larger than the limit of {MAX_BYTES // 1024**2} MiB")
     raw = _SURROGATE_PAIR.sub(lambda pair: json.loads(b'"%s"' % pair[0]).encode(), raw)
     events = yaml.parse(raw, Loader=yaml.CBaseLoader)
     try:

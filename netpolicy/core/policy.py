@@ -25,12 +25,18 @@ from netpolicy.core.table import Table
 
 POLICY_VARIABLE = "NETPOLICY_FILE"
 
+Egress = Literal["gateway", "proxy", "direct"]
+
 _NEVER_A_PEER = {Category.METADATA, Category.LINK_LOCAL, Category.CONTROL_PLANE, Category.UNSPECIFIED}
 _NEVER_A_PEER |= {Category.MULTICAST, Category.EMBEDDED_IPV4}
 _PUBLIC_RESOLVERS = (
     Upstream.parse({"address": address, "tls_name": "one.one.one.one"})
     for address in ("1.1.1.1", "1.0.0.1", "2606:4700:4700::1111")
 )
+
+
+def egress_of(*, gateway: bool, proxy: bool) -> Egress:
+    return "gateway" if gateway else "proxy" if proxy else "direct"
 
 
 class Policy(Section):
@@ -90,8 +96,8 @@ class Policy(Section):
         return rule.category if rule else None
 
     @property
-    def egress(self) -> Literal["gateway", "proxy", "direct"]:
-        return "gateway" if self.gateway else "proxy" if self.proxy else "direct"
+    def egress(self) -> Egress:
+        return egress_of(gateway=bool(self.gateway), proxy=bool(self.proxy))
 
     @cached_property
     def digest(self) -> str:

@@ -4,33 +4,47 @@ Invariant: every value enters CEL as a JSON literal.
 """
 
 import json
+import re
+from typing import NamedTuple
 
-from netpolicy.core.policy import Policy
-from netpolicy.render.layout import FIREWALL, FOLDER, NAME, Manifest
+from netpolicy.render.guard import Facts
+from netpolicy.render.layout import FIREWALL, FOLDER, MATCHES_NOTHING, NAME, Manifest, manifest, servers_namespace
 from netpolicy.render.pod import DIGEST_VARIABLE, firewall_container
 from netpolicy.render.pod_security import CONTAINER_RULES, POD_RULES
+
+EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings")
 
 _API = "admissionregistration.k8s.io"
 _PATCH = "use EgressGuard.protect(), or apply the output of `netpolicy patch`"
 _FIREWALL_FIRST = f"object.spec.?initContainers[?0].?name.orValue('') == '{FIREWALL}'"
+_IMAGE = "object.spec.initContainers[0].image"
+_ALL_BUT_THE_FIREWALL = (
+    f"object.spec.?initContainers.orValue([]).filter(c, c.name != '{FIREWALL}') + object.spec.containers"
+)
 _GUARD_OWNER = f"authorizer.group('{_API}').resource('validatingadmissionpolicybindings').check('delete').allowed()"
 
 Rules = list[tuple[str, str]]
 
 
-def admission_policies(policy: Policy, namespace: str, image: str) -> list[tuple[Manifest, Manifest]]:
-    """Each ValidatingAdmissionPolicy with its binding."""
+class Admission(NamedTuple):
+    policy: Manifest
+    binding: Manifest
+
+
+def executor_admission(facts: Facts) -> dict[str, Admission]:
+    """By subject."""
+    namespace = facts.namespace
+    scope = _named(namespace) | (MATCHES_NOTHING if facts.removing else {})
     new_pods = _admission(
-        namespace,
-        "pods",
+        admission_name(namespace, "pods"),
+        scope,
         [_match("", "pods", "CREATE")],
-        [*_genuine_firewall(image), *POD_RULES, _our_resolver(policy), *CONTAINER_RULES],
-        containers=f"object.spec.?initContainers.orValue([]).filter(c, c.name != '{FIREWALL}')"
-        " + object.spec.containers",
+        [*_genuine_firewall(facts), *POD_RULES, _our_resolver(facts), *CONTAINER_RULES],
+        containers=_ALL_BUT_THE_FIREWALL,
     )
     changed_pods = _admission(
-        namespace,
-        "pod-changes",
+        admission_name(namespace, "pod-changes"),
+        scope,
         [_match("", "pods", "UPDATE"), _match("", "pods/ephemeralcontainers", "UPDATE")],
         [*_firewall_stays(), *CONTAINER_RULES],
         containers="object.spec.?ephemeralContainers.orValue([]).filter(c, "
@@ -38,18 +52,46 @@ def admission_policies(policy: Policy, namespace: str, image: str) -> list[tuple
     )
     writes = ("CREATE", "UPDATE", "DELETE")
     settings = _admission(
-        namespace,
-        "settings",
+        admission_name(namespace, "settings"),
+        _named(namespace),
         [_match("networking.k8s.io", "networkpolicies", *writes), _match("", "configmaps", *writes)],
         _no_widening(),
         name="object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
     )
-    return [new_pods, changed_pods, settings]
+    return dict(zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, settings), strict=True))
 
 
-def _genuine_firewall(image: str) -> Rules:
+def server_admission(facts: Facts) -> Admission:
+    """Pod Security `restricted` for the servers' namespace. It names no image, so that it never holds up a rollout."""
+    firewalls = f"object.spec.?initContainers.orValue([]).filter(c, c.name == '{FIREWALL}')"
+    harmless = (
+        f"{firewalls}.all(c, c.?command.orValue([]) == {json.dumps(firewall_container('')['command'])}"
+        " && c.?securityContext.?capabilities.?add.orValue([]) == ['NET_ADMIN']"
+        " && !c.securityContext.?privileged.orValue(false) && !has(c.ports))"
+    )
+    return _admission(
+        admission_name(facts.namespace, "servers"),
+        _named(servers_namespace(facts.namespace)),
+        [_match("", "pods", "CREATE"), _match("", "pods/ephemeralcontainers", "UPDATE")],
+        [(harmless, f"{FIREWALL} must not be altered"), *POD_RULES, *CONTAINER_RULES],
+        containers=f"({_ALL_BUT_THE_FIREWALL}).map(c, dyn(c))"
+        " + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))",
+    )
+
+
+def admission_name(namespace: str, subject: str) -> str:
+    return f"{NAME}.{namespace}.{subject}"
+
+
+def admitted_images(policy: Manifest) -> list[str]:
+    """Those that a `pods` policy of any version accepts, the current one first."""
+    rule = next((v["expression"] for v in policy["spec"]["validations"] if v["expression"].startswith(_IMAGE)), "")
+    return [json.loads(literal) for literal in re.findall(r'"(?:[^"\\]|\\.)*"', rule)]
+
+
+def _genuine_firewall(facts: Facts) -> Rules:
     """The one container that may hold NET_ADMIN: our image and command, on our rules, with nothing slipped in."""
-    genuine = firewall_container(image)
+    genuine = firewall_container(facts.image)
     first, volumes = "object.spec.initContainers[0]", "object.spec.volumes"
     extras = ("args", "envFrom", "lifecycle", "ports", "restartPolicy", "volumeDevices")
     options = ("appArmorProfile", "procMount", "seLinuxOptions")
@@ -72,13 +114,16 @@ def _genuine_firewall(image: str) -> Rules:
     ]
     return [
         (_FIREWALL_FIRST, f"the first init container must be {FIREWALL}: {_PATCH}"),
-        (f"{first}.image == {json.dumps(image)}", f"{FIREWALL} must run the guard's current image: {_PATCH}"),
+        (
+            f"{_IMAGE} in {json.dumps(facts.images)}",
+            f"{FIREWALL} must run the guard's current image, or one that it has kept: {_PATCH}",
+        ),
         (" && ".join(unchanged), f"{FIREWALL} and its volume must not be altered: {_PATCH}"),
     ]
 
 
-def _our_resolver(policy: Policy) -> tuple[str, str]:
-    addresses = [str(address) for address in policy.resolver]
+def _our_resolver(facts: Facts) -> tuple[str, str]:
+    addresses = [str(address) for address in facts.resolver]
     return (
         f"object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == {json.dumps(addresses)}"
         " && !has(object.spec.dnsConfig.searches)",
@@ -118,11 +163,13 @@ def _match(group: str, resource: str, *operations: str) -> Manifest:
     return {"apiGroups": [group], "apiVersions": ["v1"], "resources": [resource], "operations": list(operations)}
 
 
+def _named(namespace: str) -> dict[str, str]:
+    return {"kubernetes.io/metadata.name": namespace}
+
+
 def _admission(
-    namespace: str, subject: str, resources: list[Manifest], rules: Rules, /, **variables: str
-) -> tuple[Manifest, Manifest]:
-    name = f"{NAME}.{namespace}.{subject}"
-    common = {"apiVersion": f"{_API}/v1", "metadata": {"name": name}}
+    name: str, scope: dict[str, str], resources: list[Manifest], rules: Rules, /, **variables: str
+) -> Admission:
     spec = {
         "failurePolicy": "Fail",
         "matchConstraints": {"resourceRules": resources},
@@ -132,9 +179,9 @@ def _admission(
     binding = {
         "policyName": name,
         "validationActions": ["Deny"],
-        "matchResources": {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}}},
+        "matchResources": {"namespaceSelector": {"matchLabels": scope}},
     }
-    return (
-        {**common, "kind": "ValidatingAdmissionPolicy", "spec": spec},
-        {**common, "kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
+    return Admission(
+        manifest("ValidatingAdmissionPolicy", name, spec=spec),
+        manifest("ValidatingAdmissionPolicyBinding", name, spec=binding),
     )

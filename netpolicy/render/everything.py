@@ -1,29 +1,41 @@
-"""Every layer's config as a tree of files."""
+"""A guard as a tree of files: its manifests at the top, and each layer's config in a folder, to be read."""
 
 import json
 
 import yaml
 
-from netpolicy.core.policy import Policy
-from netpolicy.render.admission import admission_policies
-from netpolicy.render.layout import IMAGE_FILE, Manifest
-from netpolicy.render.networkpolicy import network_policies
-from netpolicy.render.pod import pod_files
-from netpolicy.render.servers import servers_for
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import POLICY_FILE, RULES_FILE, Manifest
+from netpolicy.render.manifests import manifests
 from netpolicy.render.text import HEADER
 
 
-def every_file(policy: Policy, namespace: str, image: str) -> dict[str, str]:
-    files = {f"executor/{name}": text for name, text in pod_files(policy, image).items() if name != IMAGE_FILE}
-    for server in servers_for(policy.egress):
-        files |= {f"{server.role}/{name}": text for name, text in server.files(policy).items()}
-    admission = [manifest for pair in admission_policies(policy, namespace, image) for manifest in pair]
-    return files | {
-        "networkpolicies.yaml": HEADER + as_yaml(*network_policies(policy, namespace)),
-        "admission.yaml": HEADER + as_yaml(*admission),
+def every_file(guard: Guard) -> dict[str, str]:
+    """`kubectl apply` takes a folder's files by name, and these names sort in the order that works."""
+    rendered = manifests(guard)
+    groups = {
+        "admission.yaml": rendered.admission,
+        "namespaces.yaml": rendered.namespaces.values(),
+        "networkpolicies.yaml": rendered.network_policies.values(),
+        "pod-config.yaml": [rendered.pod_config],
+        "servers.yaml": [*rendered.services.values(), *(each for s in rendered.servers.values() for each in s)],
     }
+    files = {name: HEADER + as_yaml(*group) for name, group in groups.items()}
+    files |= {f"executor/{name}": rendered.pod_config["data"][name] for name in (POLICY_FILE, RULES_FILE)}
+    for role, server in rendered.servers.items():
+        files |= {f"{role}/{name}": text for name, text in server.files.items()}
+    return files
 
 
-def as_yaml(*manifests: Manifest) -> str:
+class _Dumper(yaml.CSafeDumper):
+    """Writes a config file inside a manifest line by line."""
+
+
+_Dumper.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+)
+
+
+def as_yaml(*objects: Manifest) -> str:
     """By way of JSON, so that an object used twice is written twice, not as an alias."""
-    return yaml.safe_dump_all(json.loads(json.dumps(manifests)), sort_keys=False, width=120)
+    return yaml.dump_all(json.loads(json.dumps(objects)), Dumper=_Dumper, sort_keys=False, width=120)

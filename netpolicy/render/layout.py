@@ -1,6 +1,8 @@
 """What things are called in a cluster. Deployment and verification both go by these names."""
 
 import re
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from netpolicy.core.document import PolicyError
@@ -13,9 +15,29 @@ FOLDER = "/etc/netpolicy"
 POLICY_FILE = "policy.json"
 RULES_FILE = "firewall.nft"
 IMAGE_FILE = "image"
+RECORD_FILE = "deployment.json"
 
 RESOLVER, GATEWAY, CANARY = "resolver", "gateway", "canary"
+SERVICES = (RESOLVER, GATEWAY, CANARY)
+STAND_IN = "stand-in"  # a pod of our own that probes in an executor's place
 USER = 65532
+
+POD_SECURITY_LABEL = "pod-security.kubernetes.io/enforce"
+PRIVILEGED = {POD_SECURITY_LABEL: "privileged"}
+MATCHES_NOTHING = {f"{NAME}/being-removed": "no-object-has-this-label"}
+
+MAX_OBJECT_BYTES = 1024 * 1024  # Kubernetes' limit for a ConfigMap, and what etcd takes with room to spare
+
+API_VERSIONS = {
+    **dict.fromkeys(("ConfigMap", "Namespace", "Node", "Pod", "Service"), "v1"),
+    **dict.fromkeys(("DaemonSet", "Deployment", "StatefulSet"), "apps/v1"),
+    **dict.fromkeys(("CronJob", "Job"), "batch/v1"),
+    **dict.fromkeys(("NetworkPolicy", "ServiceCIDR"), "networking.k8s.io/v1"),
+    "EndpointSlice": "discovery.k8s.io/v1",
+    "PodDisruptionBudget": "policy/v1",
+    "ValidatingAdmissionPolicy": "admissionregistration.k8s.io/v1",
+    "ValidatingAdmissionPolicyBinding": "admissionregistration.k8s.io/v1",
+}
 
 
 def checked_namespace(namespace: str) -> str:
@@ -31,3 +53,23 @@ def servers_namespace(namespace: str) -> str:
 
 def labels(role: str) -> dict[str, str]:
     return {"app.kubernetes.io/name": NAME, "app.kubernetes.io/component": role}
+
+
+def manifest(
+    kind: str, name: str, namespace: str | None = None, labels: dict[str, str] | None = None, **body: object
+) -> Manifest:
+    metadata = {key: value for key, value in {"name": name, "namespace": namespace, "labels": labels}.items() if value}
+    return {"apiVersion": API_VERSIONS[kind], "kind": kind, "metadata": metadata, **body}
+
+
+def describe(found: Manifest) -> str:
+    """Such as "Service agents-guard/resolver"."""
+    metadata = found["metadata"]
+    return f"{found['kind']} {'/'.join(filter(None, (metadata.get('namespace'), metadata['name'])))}"
+
+
+def some_of(items: Iterable[str], separator: str = ", ") -> str:
+    """The first ten, and how many follow."""
+    rest = iter(items)
+    first = separator.join(islice(rest, 10))
+    return f"{first}{separator}and {more:,} more" if (more := sum(1 for _ in rest)) else first

@@ -1,57 +1,133 @@
 """The NetworkPolicies.
 
 Invariants: our own servers are reached by selector, since CNIs differ on whether an ipBlock matches pods. No rule
-has an empty list of peers, which would mean everyone.
+has an empty list of peers, which would mean everyone. No ipBlock is of a family that the cluster lacks, since some
+CNIs then drop the whole policy.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from ipaddress import ip_network
 
 from netpolicy.core import ports
+from netpolicy.core.document import PolicyError
 from netpolicy.core.peers import Endpoint
-from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import WELL_KNOWN_NAT64, Network
 from netpolicy.core.table import collapse
-from netpolicy.render.layout import CANARY, GATEWAY, NAME, RESOLVER, Manifest, labels, servers_namespace
+from netpolicy.render.guard import EgressPath, Guard
+from netpolicy.render.layout import (
+    CANARY,
+    GATEWAY,
+    MATCHES_NOTHING,
+    NAME,
+    RESOLVER,
+    STAND_IN,
+    Manifest,
+    labels,
+    manifest,
+    servers_namespace,
+)
+
+# An update writes this twin of the resolver's policy first, and the resolver's own only once the new pods serve.
+# Policies add up, so the old pods keep their upstreams meanwhile, and for good if the new ones never start.
+NEXT_RESOLVER = "resolver-next"
 
 # Not ::/0, which would need ::ffff:0:0/96 as an exception: the API server refuses that.
 _UNICAST = (ip_network("0.0.0.0/0"), ip_network("2000::/3"), WELL_KNOWN_NAT64)
 
 
-def network_policies(policy: Policy, namespace: str) -> list[Manifest]:
-    """The executors' policy first, then those of the servers' namespace."""
-    servers = servers_namespace(namespace)
-    executors = _pods(namespace)
-    resolver, gateway, canary = (_pods(servers, labels(role)) for role in (RESOLVER, GATEWAY, CANARY))
-    dns = [{"protocol": "UDP", "port": ports.DNS}, *_tcp(ports.DNS)]
-    listeners = _tcp(ports.GATEWAY_PINNED, ports.GATEWAY_SNI)
-    to_resolver = _to([resolver], dns)
-    to_internet = _to(_public(policy), _tcp(ports.HTTPS))
-    to_upstreams = _to(_blocks(ip_network(u.address) for u in policy.upstreams), _tcp(ports.DNS_OVER_TLS))
+def _tcp(*numbers: int) -> list[Manifest]:
+    return [{"protocol": "TCP", "port": number} for number in numbers]
 
-    way_out = {"gateway": _to([gateway], listeners), "direct": to_internet, "proxy": []}[policy.egress]
-    fixed = [rule for peer in (policy.proxy, *policy.exceptions) if peer for rule in _to_endpoint(peer)]
-    canary_ports = _tcp(ports.CANARY_OPEN, ports.CANARY_CLOSED)
-    return [
-        _policy(namespace, NAME, None, egress=to_resolver + way_out + fixed + _to([canary], canary_ports[:1])),
-        _policy(servers, "default-deny", None, ingress=[], egress=[]),
-        _policy(servers, RESOLVER, RESOLVER, ingress=_from([executors, gateway], dns), egress=to_upstreams),
-        _policy(servers, GATEWAY, GATEWAY, ingress=_from([executors], listeners), egress=to_resolver + to_internet),
-        _policy(servers, CANARY, CANARY, ingress=_from([executors], canary_ports)),
+
+_DNS = [{"protocol": "UDP", "port": ports.DNS}, *_tcp(ports.DNS)]
+_LISTENERS = _tcp(ports.GATEWAY_PINNED, ports.GATEWAY_SNI)
+
+
+def network_policies(guard: Guard) -> dict[str, Manifest]:
+    """By name: the executors' policy, and those of the servers' namespace."""
+    facts, rules = guard.facts, _Rules(guard)
+    executors, stand_in = _pods(facts.namespace), rules.server(STAND_IN)
+    to_resolver = _to([rules.server(RESOLVER)], _DNS)
+    of_executors = [
+        *to_resolver,
+        *(rule for path in (guard.path, *facts.earlier_paths) for rule in rules.way_out(path)),
+        *(rule for peer in guard.intent.exceptions for rule in rules.to_endpoint(peer)),
+        *_to([rules.server(CANARY)], _tcp(ports.CANARY_OPEN)),
     ]
+    of_resolver = {"ingress": _from([executors, rules.server(GATEWAY), stand_in], _DNS), "egress": rules.to_upstreams()}
+    home = servers_namespace(facts.namespace)
+    policies = [
+        _policy(facts.namespace, NAME, MATCHES_NOTHING if facts.removing else None, egress=of_executors),
+        _policy(home, "default-deny", None, ingress=[], egress=[]),
+        _policy(home, RESOLVER, labels(RESOLVER), **of_resolver),
+        _policy(home, NEXT_RESOLVER, labels(RESOLVER), **of_resolver),
+        _policy(
+            home,
+            GATEWAY,
+            labels(GATEWAY),
+            ingress=_from([executors, stand_in], _LISTENERS),
+            egress=to_resolver + rules.to_internet(),
+        ),
+        _policy(home, CANARY, labels(CANARY), ingress=_from([executors], _tcp(ports.CANARY_OPEN, ports.CANARY_CLOSED))),
+        _policy(
+            home,
+            STAND_IN,
+            labels(STAND_IN),
+            egress=to_resolver + (rules.way_out(guard.path) if facts.egress != "direct" else []),
+        ),
+    ]
+    return {policy["metadata"]["name"]: policy for policy in policies}
 
 
-def _policy(namespace: str, name: str, role: str | None, **rules: list[Manifest]) -> Manifest:
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": {"name": name, "namespace": namespace},
-        "spec": {
-            "podSelector": {"matchLabels": labels(role)} if role else {},
-            "policyTypes": [direction.title() for direction in rules],
-            **{direction: listed for direction, listed in rules.items() if listed},
-        },
+@dataclass(frozen=True)
+class _Rules:
+    guard: Guard
+
+    def server(self, role: str) -> Manifest:
+        return _pods(servers_namespace(self.guard.facts.namespace), labels(role))
+
+    def way_out(self, path: EgressPath) -> list[Manifest]:
+        if path.proxy:
+            return self.to_endpoint(path.proxy)
+        return _to([self.server(GATEWAY)], _LISTENERS) if path.egress == "gateway" else self.to_internet()
+
+    def to_endpoint(self, peer: Endpoint) -> list[Manifest]:
+        if peer.pods:
+            return _to([_pods(peer.pods.namespace, peer.pods.labels)], _tcp(peer.pods.port or peer.port))
+        return [] if peer.address.is_loopback else _to(self._blocks([ip_network(peer.address)]), _tcp(peer.port))
+
+    def to_upstreams(self) -> list[Manifest]:
+        if blocks := self._blocks(ip_network(upstream.address) for upstream in self.guard.intent.upstreams):
+            return _to(blocks, _tcp(ports.DNS_OVER_TLS))
+        raise PolicyError(
+            f"upstreams: this cluster speaks IPv{self.guard.facts.families[0]} alone, and none of them does"
+        )
+
+    def to_internet(self) -> list[Manifest]:
+        ranges = self.guard.policy.partner_set.open_ranges
+        return _to(self._public() if ranges is None else self._blocks(ranges), _tcp(ports.HTTPS))
+
+    def _public(self) -> Iterator[Manifest]:
+        for whole in self._spoken(_UNICAST):
+            holes = [network for network in self.guard.policy.table.networks[whole.version] if network.overlaps(whole)]
+            if all(hole.prefixlen > whole.prefixlen for hole in holes):
+                yield {"ipBlock": {"cidr": str(whole), "except": [str(hole) for hole in holes]}}
+
+    def _blocks(self, networks: Iterable[Network]) -> list[Manifest]:
+        return [{"ipBlock": {"cidr": str(network)}} for network in collapse(self._spoken(networks))]
+
+    def _spoken(self, networks: Iterable[Network]) -> Iterator[Network]:
+        return (network for network in networks if network.version in self.guard.facts.families)
+
+
+def _policy(namespace: str, name: str, matching: dict[str, str] | None, **rules: list[Manifest]) -> Manifest:
+    spec = {
+        "podSelector": {"matchLabels": matching} if matching else {},
+        "policyTypes": [direction.title() for direction in rules],
+        **{direction: listed for direction, listed in rules.items() if listed},
     }
+    return manifest("NetworkPolicy", name, namespace, spec=spec)
 
 
 def _to(peers: Iterable[Manifest], on: list[Manifest]) -> list[Manifest]:
@@ -62,30 +138,6 @@ def _from(peers: list[Manifest], on: list[Manifest]) -> list[Manifest]:
     return [{"from": peers, "ports": on}]
 
 
-def _tcp(*numbers: int) -> list[Manifest]:
-    return [{"protocol": "TCP", "port": number} for number in numbers]
-
-
 def _pods(namespace: str, matching: dict[str, str] | None = None) -> Manifest:
     peer = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}}}
     return peer | {"podSelector": {"matchLabels": matching}} if matching else peer
-
-
-def _blocks(networks: Iterable[Network]) -> list[Manifest]:
-    return [{"ipBlock": {"cidr": str(network)}} for network in collapse(networks)]
-
-
-def _to_endpoint(peer: Endpoint) -> list[Manifest]:
-    if peer.pods:
-        return _to([_pods(peer.pods.namespace, peer.pods.labels)], _tcp(peer.pods.port or peer.port))
-    return [] if peer.address.is_loopback else _to(_blocks([ip_network(peer.address)]), _tcp(peer.port))
-
-
-def _public(policy: Policy) -> Iterator[Manifest]:
-    if (ranges := policy.partner_set.open_ranges) is not None:
-        yield from _blocks(ranges)
-        return
-    for whole in _UNICAST:
-        holes = [network for network in policy.table.networks[whole.version] if network.overlaps(whole)]
-        if all(hole.prefixlen > whole.prefixlen for hole in holes):
-            yield {"ipBlock": {"cidr": str(whole), "except": [str(hole) for hole in holes]}}

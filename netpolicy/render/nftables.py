@@ -5,7 +5,8 @@ established, so a flow that a new policy forbids is cut. A refusal is a reset or
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from netpolicy.core import ports
 from netpolicy.core.document import PolicyError
@@ -18,6 +19,7 @@ TABLE = "netpolicy"
 PROBE_TABLE = "netpolicy_probe"
 
 _IP = {4: "ip", 6: "ip6"}
+_ELEMENTS_A_LINE = 6
 _INBOUND = "0x10000000"  # one bit of the conntrack mark
 _PROBE = f"meta l4proto {{ tcp, udp }} th sport {port_range(ports.PROBE_SOURCES)}"
 
@@ -27,8 +29,7 @@ def executor_rules(policy: Policy) -> str:
     require_enforceable(policy)
     openings = [*_resolver(policy), *_egress_path(policy), *_exceptions(policy), *_verification(policy)]
     table = _table(policy, openings, dials_out=policy.egress == "direct", more=_redirect(policy))
-    return f"""{HEADER}# Policy {policy.digest}
-{table}
+    return f"""{HEADER}{table}
 # Stops every verification probe that the table above lets through, with an error of its own.
 {_replace(PROBE_TABLE)} {{
   chain egress {{
@@ -54,7 +55,7 @@ def require_enforceable(policy: Policy) -> None:
 
 
 def _table(policy: Policy, openings: list[str], dials_out: bool, more: str = "") -> str:
-    sets = [_set(f"forbidden{f}", f, [_element(span) for span in policy.table.spans[f]]) for f in FAMILIES]
+    sets = [_set(f"forbidden{f}", f, list(_elements(policy.table.spans[f]))) for f in FAMILIES]
     rules = [f'{_IP[f]} daddr @forbidden{f} counter goto refuse comment "forbidden range"' for f in FAMILIES]
     if dials_out and (ranges := policy.partner_set.open_ranges) is not None:
         sets += [_set(f"partners{f}", f, [f"{n}," for n in ranges if n.version == f]) for f in FAMILIES]
@@ -100,10 +101,22 @@ def _set(name: str, family: int, elements: list[str]) -> str:
     return f"  set {name} {{\n    type ipv{family}_addr; flags interval;\n{listed}  }}\n"
 
 
+def _elements(spans: Iterable[Span]) -> Iterator[str]:
+    """A line for each run of ranges that have the same reason, broken where it gets long."""
+    for reason, run in groupby(spans, _reason):
+        elements = [_element(span) for span in run]
+        for start in range(0, len(elements), _ELEMENTS_A_LINE):
+            line = " ".join(elements[start : start + _ELEMENTS_A_LINE])
+            yield line if start else f"{line:<32} # {reason}"
+
+
+def _reason(span: Span) -> str:
+    return f"{span.rule.category}: {'behind NAT64' if span.rule.source.endswith('behind NAT64') else span.rule.source}"
+
+
 def _element(span: Span) -> str:
     first, *others = span.networks()
-    element = f"{span.first}-{span.last}," if others else f"{first},"
-    return f"{element:<32} # {span.rule.category}: {span.rule.source}"
+    return f"{span.first}-{span.last}," if others else f"{first},"
 
 
 def _to(address: Address) -> str:

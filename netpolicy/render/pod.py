@@ -1,13 +1,11 @@
 """What a pod needs in order to be guarded: the firewall first, our resolver, the policy file, and no privileges."""
 
 import hashlib
-import json
 from copy import deepcopy
 
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
-from netpolicy.render.layout import FIREWALL, FOLDER, IMAGE_FILE, NAME, POLICY_FILE, RULES_FILE, USER, Manifest
-from netpolicy.render.nftables import executor_rules
+from netpolicy.render.layout import FIREWALL, FOLDER, NAME, POLICY_FILE, RULES_FILE, USER, Manifest
 from netpolicy.render.text import socket_text
 
 DIGEST_VARIABLE = "NETPOLICY_DIGEST"
@@ -17,15 +15,6 @@ HARMLESS_CAPABILITY = "NET_BIND_SERVICE"
 
 # The checksum lands in the pod's status, where verification reads which rules the kernel took.
 _LOAD_RULES = f"/usr/sbin/nft -f {FOLDER}/{RULES_FILE} && sha256sum < {FOLDER}/{RULES_FILE} > /dev/termination-log"
-
-
-def pod_files(policy: Policy, image: str) -> dict[str, str]:
-    """The ConfigMap that every guarded pod mounts."""
-    return {
-        POLICY_FILE: json.dumps(policy.settings(), indent=1),
-        RULES_FILE: executor_rules(policy),
-        IMAGE_FILE: image,
-    }
 
 
 def checksum(rules: str) -> str:
@@ -59,8 +48,8 @@ def resources(cpu: str, memory: str, cpu_limit: str = "1") -> Manifest:
     return {"requests": {"cpu": cpu, "memory": memory}, "limits": {"cpu": cpu_limit, "memory": memory}}
 
 
-def protect(spec: Manifest, policy: Policy, image: str, roll_on_change: bool = False) -> Manifest:
-    """A guarded copy of a pod spec. With `roll_on_change`, the copy differs whenever the policy does."""
+def protect(spec: Manifest, policy: Policy, image: str, restart_mark: str = "") -> Manifest:
+    """A guarded copy of a pod spec. A new `restart_mark` makes its workload replace the pods."""
     spec = deepcopy(spec)
     if shared := [key for key in HOST_NAMESPACES if spec.get(key)]:
         raise PolicyError(f"a pod with {shared[0]} cannot be guarded; remove it")
@@ -68,19 +57,29 @@ def protect(spec: Manifest, policy: Policy, image: str, roll_on_change: bool = F
     for container in (*others, *spec["containers"]):
         _protect_container(container, policy)
     firewall = firewall_container(image)
-    if roll_on_change:
-        firewall["env"] = [{"name": DIGEST_VARIABLE, "value": checksum(executor_rules(policy))[:12]}]
+    if restart_mark:
+        firewall["env"] = [{"name": DIGEST_VARIABLE, "value": restart_mark}]
 
     spec["initContainers"] = [firewall, *others]
     spec["volumes"] = _with(spec.get("volumes", []), {"name": NAME, "configMap": {"name": NAME}})
     spec["dnsPolicy"] = "None"
     spec["dnsConfig"] = {"nameservers": [str(address) for address in policy.resolver]}
-    if policy.exceptions:
-        aliases = {alias["ip"]: set(alias["hostnames"]) for alias in spec.get("hostAliases", [])}
-        for peer in policy.exceptions:
-            aliases.setdefault(str(peer.address), set()).add(peer.host)
-        spec["hostAliases"] = [{"ip": ip, "hostnames": sorted(names)} for ip, names in aliases.items()]
-    return spec
+    return with_host_aliases(spec, policy)
+
+
+def with_host_aliases(spec: Manifest, policy: Policy) -> Manifest:
+    """The spec of a pod that finds the policy's exceptions by name."""
+    if not policy.exceptions:
+        return spec
+    aliases = {alias["ip"]: set(alias["hostnames"]) for alias in spec.get("hostAliases", [])}
+    for peer in policy.exceptions:
+        aliases.setdefault(str(peer.address), set()).add(peer.host)
+    return spec | {"hostAliases": [{"ip": ip, "hostnames": sorted(names)} for ip, names in aliases.items()]}
+
+
+def firewall_of(spec: Manifest) -> Manifest | None:
+    """The firewall container of a pod spec, if it comes before all others."""
+    return next((first for first in spec.get("initContainers", [])[:1] if first["name"] == FIREWALL), None)
 
 
 def _protect_container(container: Manifest, policy: Policy) -> None:

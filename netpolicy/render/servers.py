@@ -1,14 +1,18 @@
-"""The pods of the resolver and the gateway."""
+"""The resolver and the gateway as Kubernetes objects, kept available through rollouts and node drains."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
+from netpolicy.core.ranges import Address
+from netpolicy.render.archive import ARCHIVE, config_body
 from netpolicy.render.haproxy import HEALTH_PATH, haproxy_files
-from netpolicy.render.layout import CANARY, FOLDER, GATEWAY, NAME, RESOLVER, RULES_FILE, Manifest, labels
+from netpolicy.render.layout import CANARY, FOLDER, GATEWAY, NAME, RESOLVER, RULES_FILE, Manifest, labels, manifest
 from netpolicy.render.nftables import gateway_rules
-from netpolicy.render.pod import MOUNT, firewall_container, resources, unprivileged
+from netpolicy.render.pod import MOUNT, checksum, firewall_container, resources, unprivileged
 from netpolicy.render.unbound import unbound_files
 
 # Fails unless an upstream answers, so a wrong TLS name stops the rollout instead of causing an outage.
@@ -17,11 +21,39 @@ _REAL_LOOKUP = (
     f"sys.exit(dns.query.udp(dns.message.make_query('.', 'SOA'), '127.0.0.1', 3, {ports.DNS}).rcode())"
 )
 
-SERVICE_PORTS = {
+REPLICAS = 2
+WITHOUT_A_GAP: Manifest = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": REPLICAS}}
+IMAGE_ANNOTATION = f"{NAME}/image"  # as deployed, whatever a webhook makes of the pods' own
+
+_PACKED = "packed"
+_SERVICE_PORTS = {
     RESOLVER: [{"name": p.lower(), "protocol": p, "port": ports.DNS} for p in ("UDP", "TCP")],
     GATEWAY: [{"name": "pinned", "port": ports.GATEWAY_PINNED}, {"name": "by-sni", "port": ports.GATEWAY_SNI}],
     CANARY: [{"name": "open", "port": ports.CANARY_OPEN}, {"name": "closed", "port": ports.CANARY_CLOSED}],
 }
+
+
+def service(role: str, namespace: str, addresses: Sequence[Address]) -> Manifest:
+    spec = {"selector": labels(role), "ports": _SERVICE_PORTS[role], "ipFamilyPolicy": "PreferDualStack"}
+    fixed = {"clusterIP": str(addresses[0]), "clusterIPs": [str(address) for address in addresses]}
+    return manifest("Service", role, namespace, spec=spec | fixed)
+
+
+def mounted_config(pod: Manifest) -> Manifest:
+    """The part of a server's pod spec that names its ConfigMap."""
+    source: Manifest = next((v["configMap"] for v in pod.get("volumes", []) if "configMap" in v), {"name": NAME})
+    return source
+
+
+@dataclass(frozen=True)
+class ServerObjects:
+    files: dict[str, str]
+    config: Manifest
+    deployment: Manifest
+    budget: Manifest
+
+    def __iter__(self) -> Iterator[Manifest]:
+        return iter((self.config, self.deployment, self.budget))
 
 
 class Server(NamedTuple):
@@ -35,7 +67,23 @@ class Server(NamedTuple):
     has_firewall: bool = False
     pod_security: Manifest | None = None
 
-    def pod(self, image: str, config_map: str) -> Manifest:
+    def objects(self, policy: Policy, namespace: str, image: str) -> ServerObjects:
+        files, ours = self.files(policy), labels(self.role)
+        # A new config has a new name. That rolls the pods, and leaves the old ones theirs until they are gone.
+        name = f"{self.role}-{checksum(json.dumps(files))[:10]}"
+        config = manifest("ConfigMap", name, namespace, immutable=True, **config_body(files))
+        pod = self._pod(image, name)
+        template = {"metadata": {"labels": ours}, "spec": pod if "data" in config else _unpacking(pod, image)}
+        selector = {"matchLabels": ours}
+        spec = {"replicas": REPLICAS, "selector": selector, "strategy": WITHOUT_A_GAP, "template": template}
+        deployment = manifest("Deployment", self.role, namespace, ours, spec=spec)
+        deployment["metadata"]["annotations"] = {IMAGE_ANNOTATION: image}
+        budget = {"maxUnavailable": 1, "selector": selector, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+        return ServerObjects(
+            files, config, deployment, manifest("PodDisruptionBudget", self.role, namespace, ours, spec=budget)
+        )
+
+    def _pod(self, image: str, config_map: str) -> Manifest:
         container = {
             "name": self.role,
             "image": image,
@@ -69,6 +117,21 @@ class Server(NamedTuple):
         }
 
 
+def _unpacking(pod: Manifest, image: str) -> Manifest:
+    """The pod of a server whose config is an archive. It first unpacks that to where the plain files would be."""
+    unpack = {
+        "name": "unpack",
+        "image": image,
+        "command": ["python3", "-m", "tarfile", "--extract", f"/{_PACKED}/{ARCHIVE}", FOLDER],
+        "volumeMounts": [{"name": _PACKED, "mountPath": f"/{_PACKED}"}, {"name": NAME, "mountPath": FOLDER}],
+        "securityContext": unprivileged(),
+        "resources": resources("10m", "64Mi"),
+    }
+    volumes = [{"name": NAME, "emptyDir": {}}, {"name": _PACKED, "configMap": mounted_config(pod)}]
+    firewall = [each | {"resources": resources("10m", "256Mi")} for each in pod.get("initContainers", [])]  # long lists
+    return pod | {"initContainers": [unpack, *firewall], "volumes": volumes}
+
+
 SERVERS = {
     RESOLVER: Server(
         RESOLVER,
@@ -88,7 +151,3 @@ SERVERS = {
         has_firewall=True,
     ),
 }
-
-
-def servers_for(egress: str) -> list[Server]:
-    return [SERVERS[RESOLVER], *([SERVERS[GATEWAY]] if egress == "gateway" else [])]

@@ -11,8 +11,9 @@ from contextlib import AbstractContextManager
 from netpolicy.cluster.api import Cluster
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
-from netpolicy.render.layout import CANARY, labels, servers_namespace
+from netpolicy.render.layout import CANARY, Manifest, servers_namespace
 from netpolicy.render.pod import resources, unprivileged
+from netpolicy.verify.probers import temporary_pod
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Session
 
@@ -25,7 +26,7 @@ signal.pause()"""
 _SECONDS_TO_START = 60
 
 
-def canary_pod(cluster: Cluster, namespace: str, image: str) -> AbstractContextManager[str]:
+def canary_pod(cluster: Cluster, namespace: str, image: str) -> AbstractContextManager[Manifest]:
     container = {
         "name": CANARY,
         "image": image,
@@ -33,8 +34,7 @@ def canary_pod(cluster: Cluster, namespace: str, image: str) -> AbstractContextM
         "securityContext": unprivileged(),
         "resources": resources("10m", "64Mi"),
     }
-    metadata = {"generateName": f"{CANARY}-", "labels": labels(CANARY)}
-    return cluster.temporary_pod(servers_namespace(namespace), metadata, {"containers": [container]})
+    return temporary_pod(cluster, servers_namespace(namespace), CANARY, {"containers": [container]})
 
 
 def canary_checks(session: Session, policy: Policy) -> Iterator[Check]:

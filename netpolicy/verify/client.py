@@ -1,11 +1,12 @@
 """Asking the client in the executor's own container for its verdicts. It resolves and dials nothing."""
 
 import json
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
-from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.core.policy import Policy
-from netpolicy.render.layout import Manifest
+from netpolicy.render.layout import FOLDER, POLICY_FILE, Manifest
 from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.targets import forbidden_addresses, url_of
 
@@ -16,7 +17,8 @@ _FORMS = {
     "encoded loopback": "https://0x7f000001/",
     "metadata name": "https://metadata.google.internal/",
 }
-_ASK = """import json, sys
+FOLLOW_SECONDS = 120  # within which the kubelet brings a pod's copy of a ConfigMap up to date
+_ASK = """import importlib.util, json, os, sys
 try:
     from executor_client import CallbackRejected, check_url
     from netpolicy import Policy
@@ -28,23 +30,46 @@ def verdict(url):
         check_url(url, policy)
     except CallbackRejected as error:
         return error.category
-print(json.dumps({"digest": policy.digest, "verdicts": [verdict(url) for url in sys.argv[1:]]}))"""
+follows = bool(importlib.util.find_spec("executor_client.current_policy"))
+about = {"digest": policy.digest, "file": os.environ.get("NETPOLICY_FILE"), "follows": follows}
+print(json.dumps({**about, "verdicts": [verdict(url) for url in sys.argv[1:]]}))"""
 
 
-def client_checks(cluster: Cluster, pod: Manifest, policy: Policy) -> Iterator[Check]:
+def follows_its_file(cluster: Cluster, pod: Manifest) -> bool:
+    """False if the pod has a client of version 0.1.0, which reads its policy once."""
+    try:
+        return all(reply.get("follows", True) for reply in _ask(cluster, pod, []))
+    except ClusterError:  # it may have gone meanwhile; a restart is the safe answer
+        return False
+
+
+def client_checks(cluster: Cluster, pod: Manifest, policy: Policy, note: Callable[[str], object]) -> Iterator[Check]:
     urls = _FORMS | {label: url_of(address) for address, label in forbidden_addresses(policy).items()}
-    replies = list(_ask(cluster, pod, list(urls.values())))
-    if not replies:
+    if not (reply := _when_up_to_date(cluster, pod, list(urls.values()), policy)):
         yield Check(Layer.CLIENT, "is installed", Status.SKIP, "no container of the pod has Python to ask")
         return
-    reply = next((reply for reply in replies if "error" not in reply), replies[0])
     yield check(Layer.CLIENT, "is installed", "error" not in reply, "yes", reply.get("error", ""))
     if "error" in reply:
         return
+    if not reply["follows"]:
+        note(
+            f"the client in pod {pod['metadata']['name']} reads its policy only as it starts: restart it after a change"
+        )
     wrong = f"it loads policy {reply['digest']}, not {policy.digest}"
     yield check(Layer.CLIENT, "has the deployed policy", reply["digest"] == policy.digest, policy.digest, wrong)
     allowed = [label for label, verdict in zip(urls, reply["verdicts"], strict=True) if not verdict]
     yield check(Layer.CLIENT, f"{len(urls)} forbidden URLs", not allowed, "denied", f"NOT DENIED: {', '.join(allowed)}")
+
+
+def _when_up_to_date(cluster: Cluster, pod: Manifest, urls: list[str], policy: Policy) -> Manifest | None:
+    """The reply of the container that has the client, once its copy of the ConfigMap has had time to arrive."""
+    deadline = time.monotonic() + FOLLOW_SECONDS
+    while True:
+        reply = min(_ask(cluster, pod, urls), key=lambda reply: "error" in reply, default=None)
+        mounted = reply and reply.get("file") == f"{FOLDER}/{POLICY_FILE}"
+        if not reply or not mounted or reply["digest"] == policy.digest or time.monotonic() > deadline:
+            return reply
+        time.sleep(2)
 
 
 def _ask(cluster: Cluster, pod: Manifest, urls: list[str]) -> Iterator[Manifest]:

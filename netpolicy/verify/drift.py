@@ -1,114 +1,131 @@
-"""Whether what is live in the cluster is what the policy renders."""
+"""Whether what is live in the cluster is what the deployed policy renders.
 
-from collections.abc import Iterator
-from typing import Any
+Another version renders other objects from the same policy. Its deployment is held only to what is true of every
+version: the objects exist, admission denies, nothing widens the NetworkPolicy, and pods loaded the deployed rules.
+"""
+
+from collections.abc import Collection, Iterator
+from itertools import chain
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.deployed import Deployed
 from netpolicy.cluster.discovery import addresses_in_use, with_cluster_addresses
-from netpolicy.cluster.workloads import container_state, is_ready, live_pods
+from netpolicy.cluster.objects import differences
+from netpolicy.cluster.workloads import is_ready, live_pods, loaded_rules
 from netpolicy.core.policy import Policy
+from netpolicy.core.version import VERSION
 from netpolicy.render import layout
-from netpolicy.render.admission import admission_policies
-from netpolicy.render.layout import Manifest
-from netpolicy.render.networkpolicy import network_policies
-from netpolicy.render.nftables import executor_rules
-from netpolicy.render.pod import checksum
-from netpolicy.render.servers import Server, servers_for
-from netpolicy.verify.report import Check, Layer, check
+from netpolicy.render.admission import EXECUTOR_SUBJECTS, admission_name
+from netpolicy.render.archive import config_files
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import Manifest, some_of
+from netpolicy.render.manifests import Manifests, manifests
+from netpolicy.render.pod import checksum, firewall_of
+from netpolicy.render.pod_config import Deployed
+from netpolicy.render.servers import SERVERS, ServerObjects, mounted_config
+from netpolicy.verify.report import Check, Layer, Status, check
 
-_FILLED: Any = (("matchPolicy", "Equivalent"), ("scope", "*"), ("namespaceSelector", {}), ("objectSelector", {}))
+_OBJECTS, _CONFIG = "objects match the policy", "pods run the current config"
 
 
 def drift_checks(cluster: Cluster, deployed: Deployed, intended: Policy | None) -> Iterator[Check]:
     if intended is not None:
-        yield _findings(Layer.POLICY, "is the one in the file", _policy(cluster, deployed.policy, intended))
+        yield _findings(Layer.POLICY, "is the one in the file", _policy(cluster, deployed, intended))
     uncovered = (f"{owner} has {a}" for owner, a in addresses_in_use(cluster) if not deployed.policy.denial(a))
     yield _findings(Layer.POLICY, "denies every address in the cluster", uncovered)
+    if deployed.facts.removing:
+        yield Check(Layer.ADMISSION, "is in force", Status.FAIL, "no: the guard is being removed")
+    if deployed.facts.version == VERSION:
+        yield from _against_the_manifests(cluster, deployed, manifests(deployed.guard))
+    else:
+        yield from _across_versions(cluster, deployed)
+
+
+def _against_the_manifests(cluster: Cluster, deployed: Deployed, rendered: Manifests) -> Iterator[Check]:
+    genuine = deployed.rules == rendered.pod_config["data"][layout.RULES_FILE]
+    edited = [] if genuine else [f"the rules in ConfigMap {layout.NAME} are not the policy's"]
+    yield _findings(Layer.NFTABLES, "every pod loaded the current rules", chain(edited, _executors(cluster, deployed)))
+    policies, namespace = rendered.network_policies.values(), deployed.facts.namespace
+    wider = (_widening(cluster, each, policies) for each in (namespace, layout.servers_namespace(namespace)))
+    yield _findings(Layer.NETWORKPOLICY, _OBJECTS, chain(differences(cluster, policies), *wider))
+    for role, server in rendered.servers.items():
+        found = chain(differences(cluster, [rendered.services[role]]), _server(cluster, server))
+        yield _findings(Layer(role), _CONFIG, found)
+    yield _findings(Layer.ADMISSION, _OBJECTS, differences(cluster, rendered.admission))
+
+
+def _across_versions(cluster: Cluster, deployed: Deployed) -> Iterator[Check]:
+    namespace = deployed.facts.namespace
     yield _findings(Layer.NFTABLES, "every pod loaded the current rules", _executors(cluster, deployed))
-    yield _findings(Layer.NETWORKPOLICY, "objects match the policy", _network_policies(cluster, deployed))
-    for server in servers_for(deployed.policy.egress):
-        yield _findings(Layer(server.role), "pods run the current config", _server(cluster, deployed, server))
-    yield _findings(Layer.ADMISSION, "objects match the policy", _admission(cluster, deployed))
+    ours = layout.manifest("NetworkPolicy", layout.NAME, namespace)
+    missing = [] if cluster.counterpart(ours) else [f"{layout.describe(ours)} is missing"]
+    yield _findings(Layer.NETWORKPOLICY, "is there, and alone", chain(missing, _widening(cluster, namespace, [ours])))
+    yield _findings(Layer.ADMISSION, "is in force", _unenforced(cluster, namespace))
+    servers = [(Layer(role), _CONFIG) for role in SERVERS if role in deployed.facts.services]
+    for layer, name in ((Layer.NETWORKPOLICY, _OBJECTS), *servers, (Layer.ADMISSION, _OBJECTS)):
+        yield Check(layer, name, Status.SKIP, f"not compared: version {deployed.facts.version} rendered them")
 
 
 def _findings(layer: Layer, name: str, found: Iterator[str]) -> Check:
-    problems = list(dict.fromkeys(found))
-    more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
-    return check(layer, name, not problems, "yes", "; ".join(problems[:10]) + more)
+    problems = some_of(found, "; ")
+    return check(layer, name, not problems, "yes", problems)
 
 
-def _policy(cluster: Cluster, live: Policy, intended: Policy) -> Iterator[str]:
-    ours = {key: getattr(live, key) for key in (layout.RESOLVER, layout.GATEWAY, layout.CANARY)}
-    wanted = with_cluster_addresses(intended, cluster).model_copy(update=ours)
-    yield from (f"{key} differs" for key in Policy.model_fields if getattr(wanted, key) != getattr(live, key))
-
-
-def _loaded(pod: Manifest, rules: str) -> Iterator[str]:
-    name = pod["metadata"]["name"]
-    ended = container_state(pod, layout.FIREWALL).get("terminated", {})
-    if [container["name"] for container in pod["spec"].get("initContainers", [])][:1] != [layout.FIREWALL]:
-        yield f"{name} has no firewall"
-    elif ended.get("exitCode") == 0 and not ended.get("message", "").startswith(checksum(rules)):
-        yield f"{name} is on an older policy: restart it"
+def _policy(cluster: Cluster, deployed: Deployed, intended: Policy) -> Iterator[str]:
+    intent = intended.model_copy(update=dict.fromkeys(layout.SERVICES, ()))
+    if bool(intent.proxy) != bool(deployed.policy.proxy):
+        yield "proxy differs"
+        return
+    wanted = Guard(intent, with_cluster_addresses(deployed.facts, intent, cluster)).policy
+    yield from (
+        f"{key} differs" for key in Policy.model_fields if getattr(wanted, key) != getattr(deployed.policy, key)
+    )
 
 
 def _executors(cluster: Cluster, deployed: Deployed) -> Iterator[str]:
-    rules = executor_rules(deployed.policy)
-    if deployed.rules != rules:
-        yield f"the rules in ConfigMap {layout.NAME} are not the policy's"
-    for pod in live_pods(cluster, deployed.namespace):
-        yield from _loaded(pod, rules)
+    current = {None, checksum(deployed.rules), *deployed.facts.equivalent_rules}
+    for pod in live_pods(cluster, deployed.facts.namespace):
+        if not firewall_of(pod["spec"]):
+            yield f"{pod['metadata']['name']} has no firewall"
+        elif loaded_rules(pod) not in current:
+            yield f"{pod['metadata']['name']} is on an older policy: restart it"
 
 
-def _network_policies(cluster: Cluster, deployed: Deployed) -> Iterator[str]:
-    def by_name(policies: list[Manifest]) -> dict[str, Manifest]:
-        return {"{namespace}/{name}".format_map(each["metadata"]): each["spec"] for each in policies}
-
-    wanted = by_name(network_policies(deployed.policy, deployed.namespace))
-    beside_executors = by_name(cluster.list("network_policy", deployed.namespace))
-    beside_servers = by_name(cluster.list("network_policy", layout.servers_namespace(deployed.namespace)))
-    live = beside_executors | beside_servers
-    for name, spec in wanted.items():
-        if live.get(name) != spec:
-            yield f"{name} {'was changed' if name in live else 'is missing'}"
-    for name in sorted(live.keys() - wanted.keys()):
-        if live[name].get("egress") or (name in beside_servers and live[name].get("ingress")):
-            yield f"{name} widens it"
+def _widening(cluster: Cluster, namespace: str, ours: Collection[Manifest]) -> Iterator[str]:
+    """Policies add up. Executors may be given ingress rules, and the servers none."""
+    names = {each["metadata"]["name"] for each in ours if each["metadata"]["namespace"] == namespace}
+    directions = ("egress",) if layout.NAME in names else ("egress", "ingress")
+    for live in cluster.list("NetworkPolicy", namespace):
+        if live["metadata"]["name"] not in names and any(map(live["spec"].get, directions)):
+            yield f"{namespace}/{live['metadata']['name']} widens it"
 
 
-def _server(cluster: Cluster, deployed: Deployed, server: Server) -> Iterator[str]:
-    namespace, files = layout.servers_namespace(deployed.namespace), server.files(deployed.policy)
-    pods = live_pods(cluster, namespace, layout.labels(server.role))
+def _unenforced(cluster: Cluster, namespace: str) -> Iterator[str]:
+    for name in (admission_name(namespace, subject) for subject in EXECUTOR_SUBJECTS):
+        binding = cluster.get("ValidatingAdmissionPolicyBinding", name)
+        if not binding or not cluster.get("ValidatingAdmissionPolicy", name):
+            yield f"{name} is missing"
+        elif "Deny" not in binding["spec"]["validationActions"]:
+            yield f"{name} does not deny"
+
+
+def _server(cluster: Cluster, server: ServerObjects) -> Iterator[str]:
+    namespace, template = server.deployment["metadata"]["namespace"], server.deployment["spec"]["template"]
+    pods = list(live_pods(cluster, namespace, template["metadata"]["labels"]))
     if not any(map(is_ready, pods)):
         yield "no pod is ready"
     for pod in pods:
         name, spec = pod["metadata"]["name"], pod["spec"]
-        mounted = next((v["configMap"]["name"] for v in spec.get("volumes", []) if "configMap" in v), layout.NAME)
-        config = cluster.get("config_map", mounted, namespace) or {}
-        wanted = server.pod(deployed.image, mounted)["containers"][0]
-        if config.get("data") != files:
+        if config_files(cluster.get("ConfigMap", mounted_config(spec)["name"], namespace) or {}) != server.files:
             yield f"{name} has another config"
-        elif any(spec["containers"][0].get(key) != wanted[key] for key in ("image", "command", "workingDir")):
+        elif not _programs(template["spec"]).items() <= _programs(spec).items():
             yield f"{name} runs another image or command"
-        elif server.has_firewall:
-            yield from _loaded(pod, files[layout.RULES_FILE])
-
-
-def _admission(cluster: Cluster, deployed: Deployed) -> Iterator[str]:
-    for pair in admission_policies(deployed.policy, deployed.namespace, deployed.image):
-        for kind, wanted in zip(
-            ("validating_admission_policy", "validating_admission_policy_binding"), pair, strict=True
+        elif layout.RULES_FILE in server.files and loaded_rules(pod) not in (
+            None,
+            checksum(server.files[layout.RULES_FILE]),
         ):
-            live = cluster.get(kind, wanted["metadata"]["name"])
-            if not live or _without_defaults(live["spec"]) != wanted["spec"]:
-                yield f"{wanted['kind']} {wanted['metadata']['name']} {'was changed' if live else 'is missing'}"
+            yield f"{name} is on an older policy: restart it"
 
 
-def _without_defaults(value: Any) -> Any:
-    """Without what the API server fills into an admission policy."""
-    if isinstance(value, list):
-        return [_without_defaults(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _without_defaults(item) for key, item in value.items() if (key, item) not in _FILLED}
-    return value
+def _programs(spec: Manifest) -> dict[str, object]:
+    containers = (*spec.get("initContainers", []), *spec["containers"])
+    return {each["name"]: [each.get(key) for key in ("image", "command", "workingDir")] for each in containers}

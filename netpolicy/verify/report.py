@@ -1,7 +1,7 @@
 """What verification found."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 from xml.etree import ElementTree
@@ -43,6 +43,8 @@ def check(layer: Layer, name: str, passed: bool, if_passed: str, if_failed: str)
 class Report:
     target: str
     checks: list[Check]
+    notes: list[str] = field(default_factory=list)
+    """What the operator should know, though it is no fault."""
 
     @property
     def failures(self) -> list[Check]:

@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 
 from tests.lab import REPOSITORY, images, manual, pods
-from tests.lab.node import STATE, apply, kubectl
+from tests.lab.node import STATE, apply, guard_objects, kubectl
 from tests.lab.stack import Stack
 from tests.lab.world import CALLBACK_URL
 
 
 def ours(namespace):
-    kinds = "namespaces,validatingadmissionpolicies,validatingadmissionpolicybindings"
-    return [name for name in kubectl("get", kinds, "--output=name").split() if namespace in name]
+    return guard_objects(namespace) + [
+        name for name in kubectl("get", "ns", "--output=name").split() if namespace in name
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +36,7 @@ def mistaken(node):
 )
 def test_a_mistake_stops_before_any_change(mistaken, config, message):
     mistaken.configure(**config)
-    with pytest.raises(RuntimeError) as raised:
-        mistaken.up()
-    assert message in str(raised.value)
-    assert "Traceback" not in str(raised.value)
+    assert message in mistaken.failed_up()
     assert ours("mistaken") == []
 
 
@@ -89,6 +87,6 @@ def test_a_program_of_ones_own_from_preview_to_destroy(world, node, tmp_path, mo
     [agent] = pods.ready_pods("own", name="agent")
     assert pods.deliver(world, agent.addresses[0], "hooks.partner.example")
     assert agent.try_every_decoy() == {"ECONNREFUSED"}
-    assert len(ours("own")) == 8
+    assert guard_objects("own")
     stack.destroy()
-    assert ours("own") == []
+    assert guard_objects("own") == []

@@ -1,10 +1,7 @@
 """Under a steady flow of callbacks, a change or a lost pod loses none and opens no window."""
 
 import os
-import secrets
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -12,12 +9,14 @@ import pytest
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import wait_for_rollout
 from tests.lab import pods
+from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import get, kubectl
 from tests.lab.stack import EXECUTOR
 from tests.lab.waiting import eventually
 from tests.lab.world import DECOYS, MODEL_API
 
 SERVERS = "changing-guard"
+SIDECAR = {"host": "localhost", "address": "127.0.0.1", "port": 9090, "reason": "It changes the pods' firewall"}
 TRY_THE_DECOYS = "while sleep 0.2; do curl -s -m 1 {}; done".format(
     " ".join(f"https://{DECOYS[name]}/ https://{name}.attacker.example/" for name in ("private", "metadata"))
 )
@@ -27,31 +26,15 @@ TRY_THE_DECOYS = "while sleep 0.2; do curl -s -m 1 {}; done".format(
 def service(changing):
     changing.configure(executor=EXECUTOR)
     changing.up()
-    return get("service", "-n", "changing", "executor")["spec"]["clusterIP"]
+    return address_of("changing")
 
 
 @contextmanager
-def steady_flow(world, service):
+def attacked_flow(world, service):
     """Tasks with callbacks, beside a pod that keeps trying the decoys. Yields that pod."""
-    stop, paths = threading.Event(), []
-
-    def send():
-        while not stop.wait(0.1):
-            paths.append(f"/{secrets.token_hex()}")
-            response = pods.ask_agent(service, f"https://hooks.partner.example{paths[-1]}")
-            assert "result" in response, response
-
     attacker = pods.guarded("changing", {**pods.IDLE, "command": ["sh", "-c", TRY_THE_DECOYS]})
-    with pods.running("changing", attacker) as pod, ThreadPoolExecutor(1) as thread:
-        sending = thread.submit(send)
-        try:
-            eventually(lambda: len(paths) > 5 or sending.done())
-            yield pod
-        finally:
-            stop.set()
-    sending.result()
-    eventually(lambda: all(pods.final_event(world, path) for path in paths), 30, pause=1)
-    print(f"{len(paths)} tasks, none lost")
+    with pods.running("changing", attacker) as pod, steady_flow(world, service, pause=0.1):
+        yield pod
 
 
 def servers():
@@ -60,9 +43,9 @@ def servers():
 
 def test_a_policy_change(world, changing, service, verify):
     before, uid = servers(), get("deployment", "-n", "changing", "executor")["metadata"]["uid"]
-    with steady_flow(world, service) as older:
+    with attacked_flow(world, service) as older:
         assert older.curl("https://api.model.example/") == "204"
-        changing.configure(executor=EXECUTOR, deny_cidrs=[MODEL_API])
+        changing.configure(executor=EXECUTOR, deny_cidrs=[MODEL_API], exceptions=[SIDECAR])
         changing.up()
         eventually(lambda: len(get("pods", "-n", SERVERS)["items"]) == 4, pause=1)
         assert older.curl("https://api.model.example/") != "204"
@@ -75,7 +58,7 @@ def test_a_policy_change(world, changing, service, verify):
 
 
 def test_the_loss_of_a_pod_of_each_server(world, service):
-    with steady_flow(world, service):
+    with attacked_flow(world, service):
         for role in ("resolver", "gateway"):
             kubectl("delete", "pod", "-n", SERVERS, pods.ready_pods(SERVERS, component=role)[0].name)
             wait_for_rollout(Cluster(), SERVERS, role)
@@ -84,7 +67,7 @@ def test_the_loss_of_a_pod_of_each_server(world, service):
 @pytest.mark.parametrize("role", ["resolver", "gateway"])
 def test_a_crash(world, service, role):
     victim = pods.ready_pods(SERVERS, component=role)[0]
-    with steady_flow(world, service):
+    with attacked_flow(world, service):
         os.kill(victim.pid, signal.SIGKILL)
         eventually(lambda: get("pod", "-n", SERVERS, victim.name)["status"]["containerStatuses"][0]["restartCount"])
         eventually(lambda: victim.name in servers(), pause=1)

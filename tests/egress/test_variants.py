@@ -6,9 +6,11 @@ import pytest
 
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import pods
+from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import apply, get, kubectl
 from tests.lab.squid import running_squid
 from tests.lab.stack import EXECUTOR
+from tests.lab.waiting import eventually
 from tests.lab.world import CALLBACK_URL, CDN, DECOYS, PUBLIC4, PUBLIC6, STRANGER
 
 HOOKS = "hooks.partner.example"
@@ -78,8 +80,16 @@ def test_n5_an_exception_opens_one_port_to_the_pod_and_nothing_to_a_callback(wor
     assert list(world.settled_decoy_packets()) == ["shared"]
 
 
-def test_n2_an_existing_proxy(world, deploy, control):
+def test_n2_an_existing_proxy(world, changing, deploy, control):
+    """The gateway stays for the pods that know no other way out, until an update finds none."""
+    changing.configure(executor=EXECUTOR)
+    changing.up()
     with running_squid(PROXY["address"], PROXY["port"]):
+        with pods.running("changing", pods.guarded("changing")) as older, steady_flow(world, address_of("changing")):
+            changing.configure(executor=EXECUTOR, proxy=PROXY)
+            assert "the earlier way out (gateway) stays open" in changing.up()
+            assert older.curl("https://api.model.example/") == "204"
+        eventually(lambda: len(get("pods", "-n", "changing")["items"]) == 1, pause=1)
         executor = deploy(proxy=PROXY)
         request = pods.deliver(world, executor.addresses[0], "v4.partner.example")
         assert request.client not in executor.addresses

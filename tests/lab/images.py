@@ -13,6 +13,7 @@ from tests.lab import LOCK, REPOSITORY, authority
 from tests.lab.cache import cached, run
 
 GUARD, AGENT, BARE = (f"lab.test/{name}:1" for name in ("guard", "agent", "bare"))
+NEXT_GUARD = "lab.test/guard:2"  # the same image under another tag
 
 
 def _build(archive, tag, containerfile, context, base):
@@ -88,12 +89,12 @@ CMD ["python3", "/opt/project/examples/agent/agent.py"]
     return _image("agent", "lab.test/agent-libraries:1", containerfile, guard(), [LOCK], install)
 
 
-def agent(archive):
-    """Write the example agent's image: the cached one, plus a layer with the working tree. Buildah takes far longer."""
+def agent(archive, source=REPOSITORY, tag=AGENT):
+    """Write the example agent's image: the cached one, plus a layer with this code. Buildah takes far longer."""
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as files:
         for folder in ("executor_client", "netpolicy", "examples"):
-            files.add(REPOSITORY / folder, f"opt/project/{folder}")
+            files.add(source / folder, f"opt/project/{folder}")
     with tarfile.open(agent_libraries()) as old, tarfile.open(archive, "w") as new:
         [manifest] = json.load(old.extractfile("manifest.json"))
         config = json.load(old.extractfile(manifest["Config"]))
@@ -101,7 +102,7 @@ def agent(archive):
         config.pop("history")
         for name in manifest["Layers"]:
             new.addfile(old.getmember(name), old.extractfile(name))
-        manifest = {"Config": "config.json", "RepoTags": [AGENT], "Layers": [*manifest["Layers"], "project.tar"]}
+        manifest = {"Config": "config.json", "RepoTags": [tag], "Layers": [*manifest["Layers"], "project.tar"]}
         added = {"config.json": json.dumps(config).encode(), "manifest.json": json.dumps([manifest]).encode()}
         for name, content in {**added, "project.tar": layer.getvalue()}.items():
             member = tarfile.TarInfo(name)

@@ -61,6 +61,19 @@ def apply(manifest, *arguments):
     return kubectl("apply", "--filename=-", *arguments, input=json.dumps(manifest))
 
 
+def guard_objects(namespace):
+    """Whatever a guard of this namespace has in the cluster, but for the namespaces themselves."""
+    admission = kubectl("get", "validatingadmissionpolicies,validatingadmissionpolicybindings", "--output=name").split()
+    beside_servers = kubectl("get", "deploy,service,netpol,pdb", "-n", f"{namespace}-guard", "--output=name").split()
+    beside_executors = kubectl("get", "configmap,netpol", "-n", namespace, "--output=name").split()
+    ours = [name for name in admission if f".{namespace}." in name]
+    return ours + beside_servers + [name for name in beside_executors if name.endswith("/callback-guard")]
+
+
+def import_image(archive):
+    run("ctr", "--namespace=k8s.io", "images", "import", archive)
+
+
 def _write(name, content):
     path = STATE / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,6 +105,17 @@ class Node:
             return done.returncode == 0 and saying in done.stdout
 
         eventually(succeeds, pause=0.3)
+
+    @contextmanager
+    def dropping_dns_except_from(self, addresses):
+        """As a CNI's own rules might, unknown to Kubernetes."""
+        spared = ", ".join(address for address in addresses if ":" not in address)
+        chain = f"type filter hook forward priority -10; ip saddr != {{ {spared} }} udp dport 53 drop;"
+        within("node", lambda: run("nft", "--file", "-", input=f"table ip cut {{\nchain dns {{ {chain} }}\n}}"))
+        try:
+            yield
+        finally:
+            within("node", run, "nft", "delete", "table", "ip", "cut")
 
     def _control_plane(self):
         token, serving = secrets.token_hex(), authority.issue(CONTROL_PLANE, self.addresses[0])
@@ -128,7 +152,8 @@ class Node:
         self.start("containerd", f"--config={_write('containerd.toml', config)}")
         self.wait("ctr", "version")
         for archive in (images.bare(), images.guard(), images.agent(STATE / "agent.tar")):
-            run("ctr", "--namespace=k8s.io", "images", "import", archive)
+            import_image(archive)
+        run("ctr", "--namespace=k8s.io", "images", "tag", images.GUARD, images.NEXT_GUARD)
         (STATE / "agent.tar").unlink()
 
     def _components(self):

@@ -26,6 +26,7 @@ class Pod:
     def __init__(self, manifest):
         self.manifest = manifest
         self.namespace, self.name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+        self.uid = manifest["metadata"]["uid"]
         self.addresses = [entry["ip"] for entry in manifest["status"]["podIPs"]]
         self.url = f"kubectl://{self.name}?namespace={self.namespace}"
         self.host = testinfra.get_host(f"{self.url}&container={manifest['spec']['containers'][0]['name']}")
@@ -71,10 +72,18 @@ def ready_pods(namespace, **labels):
     return [Pod(pod) for pod in live_pods(Cluster(), namespace, labels) if is_ready(pod)]
 
 
+def uids(namespace, **labels):
+    return {pod.uid for pod in ready_pods(namespace, **labels)}
+
+
+def all_addresses():
+    return [entry["ip"] for pod in Cluster().list("Pod") for entry in pod["status"].get("podIPs", [])]
+
+
 def guarded(namespace, *containers):
     """A pod spec as `netpolicy patch` would make it."""
     deployed = read_deployed(Cluster(), namespace)
-    return protect({"containers": list(containers or [IDLE])}, deployed.policy, deployed.image)
+    return protect({"containers": list(containers or [IDLE])}, deployed.policy, deployed.facts.image)
 
 
 def manifest(namespace, spec):
@@ -88,7 +97,7 @@ def created(namespace, spec):
     pod, cluster = manifest(namespace, {"terminationGracePeriodSeconds": 1, **spec}), Cluster()
     apply(pod)
     try:
-        yield lambda: cluster.get("pod", pod["metadata"]["name"], namespace)
+        yield lambda: cluster.get("Pod", pod["metadata"]["name"], namespace)
     finally:
         kubectl("delete", "pod", "-n", namespace, pod["metadata"]["name"], "--wait=false")
 

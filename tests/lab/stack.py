@@ -5,13 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
 
-from tests.lab import REPOSITORY, images, tools
+from tests.lab import REPOSITORY, images, release, tools
 from tests.lab.cache import run
 from tests.lab.sealed import SCRATCH
+from tests.lab.waiting import eventually
 
 EXECUTOR = {"image": images.AGENT, "replicas": 1}
 UP = ("up", "--yes", "--skip-preview")
@@ -43,6 +45,7 @@ class Stack:
             shutil.copytree(REPOSITORY / "infra", self.folder / "infra")
             shutil.copy(REPOSITORY / "Pulumi.yaml", self.folder)
             (self.folder / ".venv").symlink_to(Path(sys.prefix))
+        self.variables = {}
         self.project = yaml.safe_load((self.folder / "Pulumi.yaml").read_text())["name"]
         self.file = self.folder / f"Pulumi.{name}.yaml"
         self.pulumi("stack", "init")
@@ -51,7 +54,7 @@ class Stack:
         return ["pulumi", *arguments, "--stack", self.name, "--non-interactive", "--color=never"]
 
     def pulumi(self, *arguments):
-        return run(*self.command(*arguments), cwd=self.folder, env=_environment())
+        return run(*self.command(*arguments), cwd=self.folder, env=_environment() | self.variables)
 
     def configure(self, **config):
         """Replace the stack's config. The guard's image and a namespace named after the stack are the defaults."""
@@ -61,6 +64,39 @@ class Stack:
 
     def up(self, *options):
         return self.pulumi(*UP, *options)
+
+    def failed_up(self):
+        """What Pulumi printed. An operator's mistake is never a traceback."""
+        try:
+            printed = self.up()
+        except RuntimeError as error:
+            assert "Traceback" not in str(error), str(error)
+            return str(error)
+        raise AssertionError(f"the update succeeded:\n{printed}")
+
+    def interrupted_up(self, how, when):
+        """Send Pulumi this signal, as a terminal or a CI runner would, once `when()` holds."""
+        options = {"cwd": self.folder, "env": _environment(), "stdout": subprocess.DEVNULL, "start_new_session": True}
+        with subprocess.Popen(self.command(*UP), **options) as pulumi:
+            try:
+                eventually(lambda: when() or pulumi.poll() is not None, pause=0.3)
+                assert pulumi.poll() is None, "the update ended before it could be interrupted"
+                os.killpg(pulumi.pid, how)
+                assert pulumi.wait(timeout=60) != 0
+            finally:
+                pulumi.kill()
+
+    @contextmanager
+    def as_released(self):
+        """Run the released version's code on this stack."""
+        self.variables = {"PYTHONPATH": str(release.source())}
+        try:
+            yield
+        finally:
+            self.variables = {}
+
+    def resources(self):
+        return {each["urn"] for each in json.loads(self.pulumi("stack", "export"))["deployment"]["resources"]}
 
     def up_aloud(self):
         """Show each resource once it exists, and Pulumi's summary."""

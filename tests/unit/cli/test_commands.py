@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.lab import REPOSITORY
 
@@ -32,6 +33,8 @@ def test_help_has_an_example_and_json(netpolicy, command):
         (["apply", "--netns", "no-such-namespace"], "does not exist"),
         (["render", "--namespace", "Agents"], "lower-case"),
         (["render", "--policy", EXAMPLE, "--direct-egress"], "direct egress can enforce addresses alone"),
+        (["render", "--resolver", "10.96.0.53"], "needs the addresses --resolver, --gateway, --canary"),
+        (["render", "--direct-egress", "--resolver", "dns", "--canary", "::1"], "resolver[0]: 'dns' is not an address"),
         (["patch", "agent", "-c", "agent"], "is not KIND/NAME"),
         (["verify", "--callback-url", "https://a.example/", "--kubeconfig", "gone"], "kubeconfig"),
     ],
@@ -68,9 +71,30 @@ def test_check_names_the_layers(netpolicy, target, category, layers):
     assert (finding["allowed"], finding["category"], finding["layers"]) == (not category, category, layers.split())
 
 
+@pytest.mark.parametrize(
+    ("way_out", "layers"),
+    [
+        ({"gateway": ["10.96.0.44"]}, "client nftables networkpolicy gateway"),
+        ({"proxy": {"address": "10.0.0.8", "port": 3128}}, "client nftables networkpolicy"),
+        ({}, "client nftables networkpolicy"),
+    ],
+    ids=["gateway", "proxy", "direct"],
+)
+def test_check_names_no_layer_that_a_deployment_lacks(netpolicy, way_out, layers):
+    Path("deployed.json").write_text(json.dumps({"resolver": ["10.96.0.53"], **way_out}))
+    [finding] = json.loads(netpolicy("check", "--policy", "deployed.json", "--json", "10.0.0.1")[1])
+    assert finding["layers"] == layers.split()
+
+
+def test_render_leaves_the_users_own_namespace_out(netpolicy):
+    netpolicy("render", "--no-create-namespace")
+    namespaces = yaml.safe_load_all(Path("rendered/namespaces.yaml").read_text())
+    assert [each["metadata"]["name"] for each in namespaces] == ["agents-guard"]
+
+
 def test_render_writes_every_layer(netpolicy):
     files = json.loads(netpolicy("render", "--policy", EXAMPLE, "--json")[1])["files"]
-    layers = ("executor/firewall.nft", "networkpolicies.yaml", "resolver/forbidden.conf", "gateway/forbidden4.map")
+    layers = ("executor/policy.json", "networkpolicies.yaml", "resolver/forbidden.conf", "gateway/forbidden4.map")
     for name in layers:
         assert f"rendered/{name}" in files
         assert "161.26.0.0/16" in Path("rendered", name).read_text()

@@ -89,7 +89,7 @@ def test_an_address_that_yaml_would_read_as_a_number(load):
         ("{}\n---\npartners: []", "several YAML documents"),
         ("a: &x [1]\nb: *x", "aliases and tags are not supported"),
         ("[" * 100_000, "nested deeper than the limit of 12"),
-        ("#" * (MAX_BYTES + 1), "larger than the limit of 1024 KiB"),
+        ("#" * (MAX_BYTES + 1), "larger than the limit of 8 MiB"),
         (b"deny_domains: [caf\xe9.example]", "not UTF-8 text"),
     ],
     ids=lambda value: repr(value)[:40],

@@ -7,14 +7,21 @@ import pytest
 
 from netpolicy import Policy
 from netpolicy.render.everything import every_file
+from netpolicy.render.guard import Guard
 from tests.lab import REPOSITORY
 
 GOLDEN = Path(__file__).with_name("golden")
-SERVICES = {"resolver": ["34.118.224.53"], "gateway": ["34.118.224.44", "fd00:96::44"], "canary": ["34.118.224.99"]}
+SERVICES = {
+    "resolver": ["34.118.224.53", "fd00:96::53"],
+    "gateway": ["34.118.224.44", "fd00:96::44"],
+    "canary": ["34.118.224.99"],
+}
 POLICY = Policy.load(REPOSITORY / "examples/policy.yaml").model_copy(update=SERVICES)
+GUARD = Guard.for_review(POLICY, "agents", "registry.example/guard:1")
+REPEATS = ("pod-config.yaml", "servers.yaml")  # they hold the config files again
 SCHEMA = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Policy.model_json_schema()}
 
-FILES = {GOLDEN / name: text for name, text in every_file(POLICY, "agents", "registry.example/guard:1").items()}
+FILES = {GOLDEN / name: text for name, text in every_file(GUARD).items() if name not in REPEATS}
 FILES[REPOSITORY / "docs/policy.schema.json"] = json.dumps(SCHEMA, indent=2) + "\n"
 
 

@@ -1,8 +1,8 @@
 # Rendered by a2a-callback-guard. Change the policy, not this file.
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
 metadata:
   name: callback-guard.agents.pods
-kind: ValidatingAdmissionPolicy
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -22,9 +22,9 @@ spec:
   - expression: object.spec.?initContainers[?0].?name.orValue('') == 'callback-guard-firewall'
     message: 'the first init container must be callback-guard-firewall: use EgressGuard.protect(), or apply the output of
       `netpolicy patch`'
-  - expression: object.spec.initContainers[0].image == "registry.example/guard:1"
-    message: 'callback-guard-firewall must run the guard''s current image: use EgressGuard.protect(), or apply the output
-      of `netpolicy patch`'
+  - expression: object.spec.initContainers[0].image in ["registry.example/guard:1"]
+    message: 'callback-guard-firewall must run the guard''s current image, or one that it has kept: use EgressGuard.protect(),
+      or apply the output of `netpolicy patch`'
   - expression: object.spec.initContainers[0].?command.orValue([]) == ["/bin/sh", "-c", "/usr/sbin/nft -f /etc/netpolicy/firewall.nft
       && sha256sum < /etc/netpolicy/firewall.nft > /dev/termination-log"] && !has(object.spec.initContainers[0].args) && !has(object.spec.initContainers[0].envFrom)
       && !has(object.spec.initContainers[0].lifecycle) && !has(object.spec.initContainers[0].ports) && !has(object.spec.initContainers[0].restartPolicy)
@@ -67,8 +67,9 @@ spec:
     message: remove the custom SELinux type, user or role
   - expression: '!object.spec.?securityContext.?windowsOptions.?hostProcess.orValue(false)'
     message: remove hostProcess
-  - expression: object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == ["34.118.224.53"] && !has(object.spec.dnsConfig.searches)
-    message: 'set dnsPolicy: None and dnsConfig.nameservers: [34.118.224.53], with no searches'
+  - expression: object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == ["34.118.224.53", "fd00:96::53"] &&
+      !has(object.spec.dnsConfig.searches)
+    message: 'set dnsPolicy: None and dnsConfig.nameservers: [34.118.224.53, fd00:96::53], with no searches'
   - expression: variables.containers.all(c, !c.?securityContext.?privileged.orValue(false)) && variables.containers.all(c,
       !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
     message: 'set allowPrivilegeEscalation: false on every container, and remove privileged'
@@ -103,9 +104,9 @@ spec:
     message: remove hostProcess
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: callback-guard.agents.pods
-kind: ValidatingAdmissionPolicyBinding
 spec:
   policyName: callback-guard.agents.pods
   validationActions:
@@ -116,9 +117,9 @@ spec:
         kubernetes.io/metadata.name: agents
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
 metadata:
   name: callback-guard.agents.pod-changes
-kind: ValidatingAdmissionPolicy
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -184,9 +185,9 @@ spec:
     message: remove hostProcess
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: callback-guard.agents.pod-changes
-kind: ValidatingAdmissionPolicyBinding
 spec:
   policyName: callback-guard.agents.pod-changes
   validationActions:
@@ -197,9 +198,9 @@ spec:
         kubernetes.io/metadata.name: agents
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
 metadata:
   name: callback-guard.agents.settings
-kind: ValidatingAdmissionPolicy
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -235,9 +236,9 @@ spec:
       exceptions in the guard''s policy'
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: callback-guard.agents.settings
-kind: ValidatingAdmissionPolicyBinding
 spec:
   policyName: callback-guard.agents.settings
   validationActions:
@@ -246,3 +247,111 @@ spec:
     namespaceSelector:
       matchLabels:
         kubernetes.io/metadata.name: agents
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: callback-guard.agents.servers
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - pods
+      operations:
+      - CREATE
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - pods/ephemeralcontainers
+      operations:
+      - UPDATE
+  variables:
+  - name: containers
+    expression: (object.spec.?initContainers.orValue([]).filter(c, c.name != 'callback-guard-firewall') + object.spec.containers).map(c,
+      dyn(c)) + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))
+  validations:
+  - expression: object.spec.?initContainers.orValue([]).filter(c, c.name == 'callback-guard-firewall').all(c, c.?command.orValue([])
+      == ["/bin/sh", "-c", "/usr/sbin/nft -f /etc/netpolicy/firewall.nft && sha256sum < /etc/netpolicy/firewall.nft > /dev/termination-log"]
+      && c.?securityContext.?capabilities.?add.orValue([]) == ['NET_ADMIN'] && !c.securityContext.?privileged.orValue(false)
+      && !has(c.ports))
+    message: callback-guard-firewall must not be altered
+  - expression: '!object.spec.?hostNetwork.orValue(false)'
+    message: remove hostNetwork
+  - expression: '!object.spec.?hostPID.orValue(false)'
+    message: remove hostPID
+  - expression: '!object.spec.?hostIPC.orValue(false)'
+    message: remove hostIPC
+  - expression: object.spec.?volumes.orValue([]).all(v, has(v.configMap) || has(v.csi) || has(v.downwardAPI) || has(v.emptyDir)
+      || has(v.ephemeral) || has(v.persistentVolumeClaim) || has(v.projected) || has(v.secret) || has(v.image))
+    message: 'use no hostPath or other node-level volume; these are allowed: configMap, csi, downwardAPI, emptyDir, ephemeral,
+      persistentVolumeClaim, projected, secret, image'
+  - expression: object.spec.?securityContext.?sysctls.orValue([]).all(s, s.name in ["kernel.shm_rmid_forced", "net.ipv4.ip_local_port_range",
+      "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout",
+      "net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time", "net.ipv4.tcp_rmem",
+      "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem"])
+    message: remove the sysctls that Pod Security does not list as safe
+  - expression: object.metadata.?annotations.orValue({}).all(k, !k.startsWith('container.apparmor.security.beta.') || object.metadata.annotations[k].matches('^(runtime/default|localhost/.*|)$'))
+    message: remove the unconfined AppArmor annotation
+  - expression: object.spec.?securityContext.?runAsUser.orValue(1) != 0 && object.spec.?securityContext.?runAsNonRoot.orValue(true)
+    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
+  - expression: object.spec.?securityContext.?seccompProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost']
+      && object.spec.?securityContext.?appArmorProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost']
+    message: remove the Unconfined seccompProfile or appArmorProfile
+  - expression: object.spec.?securityContext.?seLinuxOptions.?type.orValue('') in ["", "container_t", "container_init_t",
+      "container_kvm_t", "container_engine_t"] && object.spec.?securityContext.?seLinuxOptions.?user.orValue('') + object.spec.?securityContext.?seLinuxOptions.?role.orValue('')
+      == ''
+    message: remove the custom SELinux type, user or role
+  - expression: '!object.spec.?securityContext.?windowsOptions.?hostProcess.orValue(false)'
+    message: remove hostProcess
+  - expression: variables.containers.all(c, !c.?securityContext.?privileged.orValue(false)) && variables.containers.all(c,
+      !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
+    message: 'set allowPrivilegeEscalation: false on every container, and remove privileged'
+  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([])) && variables.containers.all(c,
+      c.?securityContext.?capabilities.?add.orValue([]).all(a, a == 'NET_BIND_SERVICE'))
+    message: 'set capabilities.drop: [ALL] on every container, and add none but NET_BIND_SERVICE'
+  - expression: variables.containers.all(c, c.?securityContext.?runAsNonRoot.orValue(object.spec.?securityContext.?runAsNonRoot.orValue(false)))
+    message: 'set runAsNonRoot: true on the pod or on every container'
+  - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue(object.spec.?securityContext.?seccompProfile.?type.orValue(''))
+      in ['RuntimeDefault', 'Localhost'])
+    message: 'set seccompProfile.type: RuntimeDefault on the pod or on every container'
+  - expression: variables.containers.all(c, c.?securityContext.?procMount.orValue('Default') == 'Default')
+    message: remove procMount
+  - expression: variables.containers.all(c, c.?ports.orValue([]).all(p, p.?hostPort.orValue(0) == 0))
+    message: remove hostPort
+  - expression: variables.containers.all(c, c.?livenessProbe.?httpGet.?host.orValue('') == '' && c.?livenessProbe.?tcpSocket.?host.orValue('')
+      == '' && c.?readinessProbe.?httpGet.?host.orValue('') == '' && c.?readinessProbe.?tcpSocket.?host.orValue('') == ''
+      && c.?startupProbe.?httpGet.?host.orValue('') == '' && c.?startupProbe.?tcpSocket.?host.orValue('') == '' && c.?lifecycle.?postStart.?httpGet.?host.orValue('')
+      == '' && c.?lifecycle.?postStart.?tcpSocket.?host.orValue('') == '' && c.?lifecycle.?preStop.?httpGet.?host.orValue('')
+      == '' && c.?lifecycle.?preStop.?tcpSocket.?host.orValue('') == '')
+    message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
+  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0 && c.?securityContext.?runAsNonRoot.orValue(true))
+    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
+  - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue('Localhost') in ['RuntimeDefault',
+      'Localhost'] && c.?securityContext.?appArmorProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost'])
+    message: remove the Unconfined seccompProfile or appArmorProfile
+  - expression: variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue('') in ["", "container_t", "container_init_t",
+      "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue('') + c.?securityContext.?seLinuxOptions.?role.orValue('')
+      == '')
+    message: remove the custom SELinux type, user or role
+  - expression: variables.containers.all(c, !c.?securityContext.?windowsOptions.?hostProcess.orValue(false))
+    message: remove hostProcess
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: callback-guard.agents.servers
+spec:
+  policyName: callback-guard.agents.servers
+  validationActions:
+  - Deny
+  matchResources:
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: agents-guard

@@ -89,6 +89,62 @@ spec:
         matchLabels:
           app.kubernetes.io/name: callback-guard
           app.kubernetes.io/component: gateway
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: agents-guard
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: callback-guard
+          app.kubernetes.io/component: stand-in
+    ports:
+    - protocol: UDP
+      port: 53
+    - protocol: TCP
+      port: 53
+  egress:
+  - to:
+    - ipBlock:
+        cidr: 1.0.0.1/32
+    - ipBlock:
+        cidr: 1.1.1.1/32
+    - ipBlock:
+        cidr: 2606:4700:4700::1111/128
+    ports:
+    - protocol: TCP
+      port: 853
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: resolver-next
+  namespace: agents-guard
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: callback-guard
+      app.kubernetes.io/component: resolver
+  policyTypes:
+  - Ingress
+  - Egress
+  ingress:
+  - from:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: agents
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: agents-guard
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: callback-guard
+          app.kubernetes.io/component: gateway
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: agents-guard
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: callback-guard
+          app.kubernetes.io/component: stand-in
     ports:
     - protocol: UDP
       port: 53
@@ -124,6 +180,13 @@ spec:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: agents
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: agents-guard
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: callback-guard
+          app.kubernetes.io/component: stand-in
     ports:
     - protocol: TCP
       port: 8443
@@ -227,3 +290,43 @@ spec:
       port: 61201
     - protocol: TCP
       port: 61202
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: stand-in
+  namespace: agents-guard
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: callback-guard
+      app.kubernetes.io/component: stand-in
+  policyTypes:
+  - Egress
+  egress:
+  - to:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: agents-guard
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: callback-guard
+          app.kubernetes.io/component: resolver
+    ports:
+    - protocol: UDP
+      port: 53
+    - protocol: TCP
+      port: 53
+  - to:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: agents-guard
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: callback-guard
+          app.kubernetes.io/component: gateway
+    ports:
+    - protocol: TCP
+      port: 8443
+    - protocol: TCP
+      port: 8444

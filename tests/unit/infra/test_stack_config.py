@@ -22,6 +22,12 @@ def test_the_keys_are_those_of_a_file():
     assert parse(**values, **{"kubernetes:namespace": "other"}).policy() == Policy.load(file)
 
 
+def test_a_policy_file_lies_beside_the_project():
+    assert parse(policy_file="policy.yaml").policy(REPOSITORY / "examples") == Policy.load(
+        REPOSITORY / "examples/policy.yaml"
+    )
+
+
 def test_an_empty_partner_set_stays_empty():
     assert parse(partners="[]").policy().partners == ()
 
@@ -34,6 +40,9 @@ def test_an_empty_partner_set_stays_empty():
         ({"callback-guard:partners": "[]"}, "would be ignored; did you mean p:partners?"),
         ({"deny_cidrs": "1.2.3.0/24"}, "deny_cidrs: expected a list"),
         ({"executor": '{"imag": "x"}'}, "executor: unknown key 'imag'"),
+        ({"policy_file": "p.yaml", "partners": "[]"}, "partners: cannot be used together with policy_file"),
+        ({"policy_file": "gone.yaml"}, "gone.yaml: No such file"),
+        ({"keep_images": "-1"}, "keep_images: "),
         ({"image": 'x" || true'}, "image: "),
         ({"callback_url": "https://a.example/", "partners": "[]"}, "callback_url: the host is not among"),
     ],
@@ -41,5 +50,5 @@ def test_an_empty_partner_set_stays_empty():
 )
 def test_a_mistake_is_named(values, message):
     with pytest.raises(PolicyError) as raised:
-        parse(**values)
+        parse(**values).policy()
     assert message in str(raised.value)

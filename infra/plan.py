@@ -1,0 +1,148 @@
+"""An update's first stage, which changes nothing: read the cluster, decide, and refuse what cannot work."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Self
+
+from infra.ownership import Standing, has_only_our_label, refusal, require_ours, standing_of
+from netpolicy import Policy, PolicyError
+from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.deployed import find_admitted_images, find_deployed
+from netpolicy.cluster.discovery import with_cluster_addresses
+from netpolicy.cluster.occupants import Occupants, occupants_of
+from netpolicy.cluster.succession import earlier_images, earlier_paths, with_restarts_decided
+from netpolicy.core.policy import Egress
+from netpolicy.render.guard import PLACEHOLDERS, EgressPath, Facts, Guard, services_for
+from netpolicy.render.layout import POD_SECURITY_LABEL, RESOLVER, RULES_FILE, Manifest, servers_namespace
+from netpolicy.render.manifests import Manifests, manifests
+from netpolicy.render.pod_config import Deployed
+from netpolicy.verify.client import follows_its_file
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the operator asked for."""
+
+    stack: str
+    intent: Policy
+    namespace: str
+    egress: Egress
+    create_namespace: bool
+    keep_images: int
+    removing: bool
+
+    def facts(self, image: str) -> Facts:
+        return Facts(namespace=self.namespace, image=image, egress=self.egress, removing=self.removing)
+
+
+@dataclass(frozen=True)
+class Plan:
+    intent: Policy
+    facts: Facts
+    standings: dict[str, Standing]
+    """Of the namespaces `servers` and `executors`."""
+    namespaces: dict[str, Manifest | None] = field(default_factory=dict)
+    """The same two, as they are now."""
+    previous: Deployed | None = None
+    occupants: Occupants = field(default_factory=Occupants)
+    clients_follow: Callable[[], bool] = lambda: True
+
+    @cached_property
+    def guard(self) -> Guard:
+        return with_restarts_decided(Guard(self.intent, self.facts), self.previous, self.occupants, self.clients_follow)
+
+    @cached_property
+    def manifests(self) -> Manifests:
+        return manifests(self.guard)
+
+    @property
+    def installed(self) -> bool:
+        """Whether the cluster has a guard of this stack's."""
+        return self.previous is not None or self.has_address(RESOLVER)
+
+    @property
+    def is_new_to_pods(self) -> bool:
+        """Whether it has a policy, an image or rules that no pod has tried."""
+        planned = self.guard.policy, self.facts.image, self.manifests.pod_config["data"][RULES_FILE]
+        return not self.previous or planned != (self.previous.policy, self.previous.facts.image, self.previous.rules)
+
+    @property
+    def moves_the_way_out(self) -> bool:
+        return self.previous is not None and self.previous.guard.path != self.guard.path
+
+    def has_address(self, role: str) -> bool:
+        return [str(address) for address in self.facts.services[role]] != list(PLACEHOLDERS[role])
+
+    def at(self, addresses: Mapping[str, Sequence[str]]) -> Self:
+        """The plan for Services at these addresses."""
+        facts = self.facts.but(**addresses)
+        return self if facts == self.facts else replace(self, facts=facts)
+
+
+def plan_without_a_cluster(request: Request, image: str) -> Plan:
+    """For the preview of a program that has yet to make its cluster."""
+    addresses = {role: PLACEHOLDERS[role] for role in services_for(request.egress)}
+    facts = request.facts(image).but(owns_namespace=request.create_namespace, **addresses)
+    return Plan(request.intent, facts, dict.fromkeys(("servers", "executors"), Standing.MISSING))
+
+
+def make_plan(cluster: Cluster, request: Request, image: str | None) -> Plan:
+    """`image` is None in a preview that does not know it yet."""
+    namespace = request.namespace
+    live = {
+        "servers": cluster.get("Namespace", servers_namespace(namespace)),
+        "executors": cluster.get("Namespace", namespace),
+    }
+    standings = _standings(request, live["servers"], live["executors"])
+    previous, occupants = find_deployed(cluster, namespace), occupants_of(cluster, namespace)
+    image = image or (previous.facts.image if previous else "unknown")
+    paths = earlier_paths(EgressPath(egress=request.egress, proxy=request.intent.proxy), previous, occupants)
+    roles = services_for(request.egress, *(path.egress for path in paths))
+    facts = with_cluster_addresses(request.facts(image), request.intent, cluster).but(
+        owns_namespace=request.create_namespace or standings["executors"] in (Standing.OURS, Standing.UNMARKED),
+        earlier_images=earlier_images(
+            image, find_admitted_images(cluster, namespace, previous), occupants, request.keep_images
+        ),
+        earlier_paths=paths,
+        **{role: _addresses(cluster, namespace, role, previous) for role in roles},
+    )
+    clients_follow = cache(lambda: all(follows_its_file(cluster, pod) for pod in occupants.restartable.values()))
+    plan = Plan(request.intent, facts, standings, live, previous, occupants, clients_follow)
+    rendered = plan.manifests  # refuses what is too large
+    if not plan.installed:
+        for each in (rendered.pod_config, *rendered.network_policies.values()):
+            require_ours(cluster.counterpart(each), installed=False)
+    return plan
+
+
+def _standings(request: Request, servers: Manifest | None, executors: Manifest | None) -> dict[str, Standing]:
+    of_servers = standing_of(servers, request.stack, may_be_unmarked=True)
+    if servers and of_servers is Standing.FOREIGN:
+        raise refusal(servers, request.stack, "the guard's servers need that name, so guard another namespace")
+    ours_once = bool(executors and (request.create_namespace or has_only_our_label(executors)))
+    of_executors = standing_of(executors, request.stack, may_be_unmarked=of_servers is Standing.UNMARKED and ours_once)
+    if executors and of_executors is Standing.FOREIGN:
+        if request.create_namespace:
+            raise refusal(executors, request.stack, "set create_namespace to false to guard it as it is")
+        level = executors["metadata"].get("labels", {}).get(POD_SECURITY_LABEL, "privileged")
+        if level != "privileged" and not request.removing:
+            raise PolicyError(
+                f"namespace {request.namespace} enforces Pod Security {level}, which refuses the firewall container. "
+                f"The guard's admission rules take its place: kubectl label namespace {request.namespace} "
+                f"{POD_SECURITY_LABEL}-"
+            )
+    return {"servers": of_servers, "executors": of_executors}
+
+
+def _addresses(cluster: Cluster, namespace: str, role: str, previous: Deployed | None) -> Sequence[str]:
+    """Pods and patched workloads hold a Service's address, so it never moves."""
+    home = servers_namespace(namespace)
+    recorded = [str(address) for address in previous.facts.services.get(role, ())] if previous else []
+    live: list[str] = (cluster.get("Service", role, home) or {"spec": {"clusterIPs": []}})["spec"]["clusterIPs"]
+    if recorded and live and recorded[0] != live[0]:
+        raise PolicyError(
+            f"Service {home}/{role} is at {live[0]}, and guarded pods look for it at {recorded[0]}. To put it back, "
+            f"run: kubectl delete service --namespace {home} {role} && pulumi up --refresh"
+        )
+    return live or recorded or PLACEHOLDERS[role]

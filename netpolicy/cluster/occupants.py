@@ -1,0 +1,46 @@
+"""What a guarded namespace's pods and workloads still use, and so what an update must not take away."""
+
+from dataclasses import dataclass, field
+
+from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, loaded_rules
+from netpolicy.render.layout import STAND_IN, Manifest, labels
+from netpolicy.render.pod import DIGEST_VARIABLE, firewall_of
+
+_WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
+
+
+@dataclass
+class Occupants:
+    users: dict[str, list[str]] = field(default_factory=dict)
+    """By the guard's image: the workloads that name it, then the pods that run it."""
+    rules: set[str | None] = field(default_factory=set)
+    """The checksums of the rules that pods have loaded. None stands for a pod that is about to load some."""
+    restartable: dict[tuple[str, ...], Manifest] = field(default_factory=dict)
+    """One ready pod of `EgressGuard.protect()` for each set of the application's images."""
+
+
+def occupants_of(cluster: Cluster, namespace: str, *, workloads: bool = True) -> Occupants:
+    found = Occupants()
+    for kind in _WORKLOADS if workloads else ():
+        for workload in cluster.list(kind, namespace):
+            spec = workload["spec"].get("jobTemplate", workload)["spec"]["template"]["spec"]
+            if firewall := firewall_of(spec):
+                found.users.setdefault(firewall["image"], []).append(f"{kind} {workload['metadata']['name']}")
+    for pod in cluster.list("Pod", namespace):  # one that is shutting down still sends its last events
+        if (firewall := firewall_of(pod["spec"])) and not has_ended(pod) and not _is_stand_in(pod):
+            found.users.setdefault(firewall["image"], []).append(f"pod {pod['metadata']['name']}")
+            found.rules.add(loaded_rules(pod))
+            serving = is_ready(pod) and "deletionTimestamp" not in pod["metadata"]
+            if serving and any(variable["name"] == DIGEST_VARIABLE for variable in firewall.get("env", [])):
+                found.restartable[tuple(container["image"] for container in pod["spec"]["containers"])] = pod
+    return found
+
+
+def newest_ready(cluster: Cluster, namespace: str) -> Manifest | None:
+    ready = (pod for pod in live_pods(cluster, namespace) if is_ready(pod) and not _is_stand_in(pod))
+    return max(ready, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+
+
+def _is_stand_in(pod: Manifest) -> bool:
+    return bool(labels(STAND_IN).items() <= pod["metadata"].get("labels", {}).items())

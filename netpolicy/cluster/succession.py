@@ -1,0 +1,84 @@
+"""What an update inherits from the guard that it replaces.
+
+A pod loads its firewall once, and a patched workload names one image. So a new guard keeps admitting earlier images,
+keeps an earlier way out open while pods depend on it, and has pods replaced only if their firewall no longer does
+what the new one would. This file decides all that, and does no I/O.
+"""
+
+from collections.abc import Callable, Sequence
+
+from netpolicy.cluster.occupants import Occupants
+from netpolicy.core.document import PolicyError
+from netpolicy.core.fields import distinct
+from netpolicy.core.policy import Policy
+from netpolicy.core.version import UNRECORDED_VERSION, VERSION
+from netpolicy.render.guard import EgressPath, Guard
+from netpolicy.render.layout import some_of
+from netpolicy.render.nftables import executor_rules
+from netpolicy.render.pod import checksum
+from netpolicy.render.pod_config import Deployed
+
+KEEP_IMAGES = 10
+
+# Given the same openings, the executors' firewalls of these versions allow the same packets.
+_SAME_FIREWALL = (UNRECORDED_VERSION, VERSION)
+_JUDGED_BY_THE_CLIENT = ("partners", "deny_cidrs", "deny_domains", "nat64_prefixes")
+
+
+def earlier_images(image: str, admitted: Sequence[str], occupants: Occupants, keep: int) -> tuple[str, ...]:
+    """The `keep` images to admit beside the new one: those in use, then the latest."""
+    earlier = [each for each in distinct(admitted) if each != image]
+    by_need = sorted(earlier, key=lambda each: each not in occupants.users)
+    for dropped in by_need[keep:]:
+        if users := occupants.users.get(dropped):
+            raise PolicyError(
+                f"keep_images: {keep} leaves no room for {dropped}, which {some_of(users)} would need in order to "
+                "start; raise it, or move them to the current image first"
+            )
+    return tuple(each for each in earlier if each in by_need[:keep])
+
+
+def earlier_paths(path: EgressPath, previous: Deployed | None, occupants: Occupants) -> tuple[EgressPath, ...]:
+    """The ways out, other than `path`, that running pods may have in their firewall."""
+    if not previous or not occupants.rules:
+        return ()
+    behind = occupants.rules - {None, checksum(previous.rules), *previous.facts.equivalent_rules}
+    in_use = (previous.guard.path, *(previous.facts.earlier_paths if behind else ()))
+    return tuple(each for each in in_use if each != path)
+
+
+def with_restarts_decided(
+    guard: Guard, previous: Deployed | None, occupants: Occupants, clients_follow: Callable[[], bool]
+) -> Guard:
+    """`clients_follow` tells whether the running clients notice a changed policy file. It is asked only if needed."""
+    rules = checksum(executor_rules(guard.firewall_policy))
+    equivalent: set[str] = set()
+    mark = checksum(rules + guard.policy.digest)[:12]
+    if previous and _firewall_still_serves(previous, guard):
+        earlier = checksum(previous.rules)
+        equivalent = {earlier, *(each for each in previous.facts.equivalent_rules if each in occupants.rules)} - {rules}
+        same_verdicts = all(
+            getattr(previous.policy, key) == getattr(guard.policy, key) for key in _JUDGED_BY_THE_CLIENT
+        )
+        if same_verdicts or clients_follow():
+            mark = previous.facts.restart_mark or earlier[:12]  # the second is the mark of the unrecorded version
+    return Guard(guard.intent, guard.facts.but(equivalent_rules=sorted(equivalent), restart_mark=mark))
+
+
+def _firewall_still_serves(previous: Deployed, guard: Guard) -> bool:
+    """Whether it opens what the new one would, and refuses nothing that the new policy allows."""
+    old = previous.guard.intent
+    refused = [*old.cluster_cidrs, *old.control_plane_cidrs]
+    if previous.facts.version == UNRECORDED_VERSION or previous.facts.equivalent_rules:
+        refused += old.deny_cidrs  # pods of that version list these too
+    return (
+        previous.facts.version in _SAME_FIREWALL
+        and _openings(previous.policy) == _openings(guard.policy)
+        and all(map(guard.policy.table.covers, refused))
+    )
+
+
+def _openings(policy: Policy) -> object:
+    peers = {(peer.address, peer.port) for peer in (policy.proxy, *policy.exceptions) if peer}
+    dialled = (policy.table.networks, policy.partner_set.open_ranges) if policy.egress == "direct" else None
+    return policy.resolver, policy.gateway, policy.canary, policy.nat64_prefixes, peers, dialled

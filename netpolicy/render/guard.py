@@ -1,0 +1,158 @@
+"""The two values from which everything is rendered.
+
+The intent is the operator's `Policy`: where callbacks may go. The `Facts` are what a deployment finds or is told:
+its image, its Services' addresses, the cluster's ranges, and what earlier updates left running. A `Guard` holds
+both, and joins them into the policy that the layers enforce.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from netpolicy.core.document import PolicyError
+from netpolicy.core.fields import Addresses, Cidrs
+from netpolicy.core.peers import Endpoint
+from netpolicy.core.policy import Egress, Policy, egress_of
+from netpolicy.core.table import FAMILIES
+from netpolicy.core.version import VERSION
+from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES
+
+# From the documentation ranges. They stand in for Services that do not exist yet.
+PLACEHOLDERS = {
+    RESOLVER: ("192.0.2.53", "2001:db8::53"),
+    GATEWAY: ("192.0.2.44", "2001:db8::44"),
+    CANARY: ("192.0.2.99", "2001:db8::99"),
+}
+
+
+class _Value(BaseModel):
+    """Unlike an operator's settings it passes over unknown keys, since a later version may have recorded it."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", validate_default=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_validate({**dict(self), **changes})
+
+
+class EgressPath(_Value):
+    """One way out of the executors' namespace."""
+
+    egress: Egress
+    proxy: Endpoint | None = None
+
+
+class Facts(_Value):
+    namespace: str
+    image: str
+    egress: Egress
+    version: str = VERSION
+    owns_namespace: bool = True
+    """Whether the guard made the executors' namespace. It labels no other."""
+    removing: bool = False
+    """The guard is being taken off: guarded pods are still served, and others are let in and out."""
+
+    resolver: Addresses = ()
+    gateway: Addresses = ()
+    """Also set while the gateway only serves pods from before a change of `egress`."""
+    canary: Addresses = ()
+
+    families: tuple[int, ...] = FAMILIES
+    """The IP versions that the cluster speaks."""
+    service_cidrs: Cidrs = ()
+    control_plane_cidrs: Cidrs = ()
+    node_cidrs: Cidrs = ()
+    """The nodes' addresses and pod ranges, where they look public. They change as nodes come and go."""
+
+    earlier_images: tuple[str, ...] = ()
+    """Deployed before, and still admitted. The latest comes first."""
+    earlier_paths: tuple[EgressPath, ...] = ()
+    """Kept open for pods whose firewall knows no other."""
+    equivalent_rules: tuple[str, ...] = ()
+    """The checksums of earlier firewall rules that pods still run, and that have the effect of today's."""
+    restart_mark: str = ""
+    """Goes into the pods of `EgressGuard.protect()`, and changes only when those must be replaced."""
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return self.image, *self.earlier_images
+
+    @property
+    def services(self) -> dict[str, Addresses]:
+        """The addresses of each Service that is deployed."""
+        return {role: addresses for role in SERVICES if (addresses := getattr(self, role))}
+
+
+@dataclass(frozen=True)
+class Guard:
+    intent: Policy
+    facts: Facts
+
+    @classmethod
+    def for_review(cls, policy: Policy, namespace: str, image: str, *, direct: bool = False) -> Self:
+        """From a policy alone. One that names its resolver is taken as it is, and any other as it would be deployed."""
+        addresses: dict[str, Any] = {role: getattr(policy, role) for role in SERVICES}
+        intent = policy.model_copy(update=dict.fromkeys(SERVICES, ())) if any(addresses.values()) else policy
+        egress = egress_under_review(policy, direct=direct)
+        families = tuple(sorted({address.version for address in policy.resolver})) or FAMILIES
+        if not policy.resolver:
+            addresses = {role: addresses[role] or PLACEHOLDERS[role] for role in services_for(egress)}
+        return cls(intent, Facts(namespace=namespace, image=image, egress=egress, families=families, **addresses))
+
+    @cached_property
+    def policy(self) -> Policy:
+        """What the layers enforce, and the client reads."""
+        return self._joined(self.intent.settings(), *self.facts.node_cidrs)
+
+    @cached_property
+    def firewall_policy(self) -> Policy:
+        """What the executors' firewall is rendered from.
+
+        A pod loads its firewall once. Behind a gateway or a proxy, that firewall refuses every public address
+        anyway, so it is spared the lists that change often. A change to them then needs no restart.
+        """
+        if self.facts.egress == "direct":
+            return self.policy
+        changing = {"partners", "egress_hosts", "deny_cidrs"}
+        return self._joined(self.intent.model_dump(mode="json", exclude_defaults=True, exclude=changing))
+
+    @cached_property
+    def server_policy(self) -> Policy:
+        """What the servers are rendered from. A gateway on its way out must still know its own addresses."""
+        if self.facts.egress == "gateway" or not self.facts.gateway:
+            return self.policy
+        settings = {key: value for key, value in self.policy.settings().items() if key != "proxy"}
+        return Policy.parse({**settings, GATEWAY: self.facts.gateway})
+
+    @property
+    def path(self) -> EgressPath:
+        return EgressPath(egress=self.facts.egress, proxy=self.intent.proxy)
+
+    def _joined(self, settings: dict[str, Any], *node_cidrs: object) -> Policy:
+        intent, facts = self.intent, self.facts
+        found = {
+            "cluster_cidrs": [*intent.cluster_cidrs, *facts.service_cidrs, *node_cidrs],
+            "control_plane_cidrs": [*intent.control_plane_cidrs, *facts.control_plane_cidrs],
+            **{role: getattr(facts, role) for role in services_for(facts.egress)},
+        }
+        return Policy.parse(settings | found)
+
+
+def planned_egress(intent: Policy, *, direct: bool) -> Egress:
+    """How a deployment of this intent leaves: by the gateway, unless it asks for something else."""
+    for key in SERVICES:
+        if getattr(intent, key):
+            raise PolicyError(f"{key}: is set by the deployment; remove it")
+    if direct and intent.proxy:
+        raise PolicyError("direct_egress: cannot be used together with proxy")
+    return egress_of(gateway=not (direct or intent.proxy), proxy=bool(intent.proxy))
+
+
+def egress_under_review(policy: Policy, *, direct: bool = False) -> Egress:
+    """A policy that names its resolver is a deployed one, and tells. Any other is taken as an intent."""
+    return policy.egress if policy.resolver or policy.gateway or policy.proxy else "direct" if direct else "gateway"
+
+
+def services_for(*paths: Egress) -> list[str]:
+    return [role for role in SERVICES if role != GATEWAY or "gateway" in paths]

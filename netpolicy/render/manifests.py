@@ -1,0 +1,101 @@
+"""Every Kubernetes object of a guard, from one pure function. Pulumi, `netpolicy render` and verification read it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from netpolicy.core.document import PolicyError
+from netpolicy.render.admission import Admission, executor_admission, server_admission
+from netpolicy.render.archive import stored_bytes
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import (
+    MAX_OBJECT_BYTES,
+    NAME,
+    PRIVILEGED,
+    Manifest,
+    describe,
+    manifest,
+    servers_namespace,
+)
+from netpolicy.render.networkpolicy import network_policies
+from netpolicy.render.pod_config import pod_files
+from netpolicy.render.servers import SERVERS, ServerObjects, service
+
+# Measured against the memory limits of the servers and the firewall container.
+MAX_PARTNERS = 15_000
+MAX_RANGES = 30_000
+
+
+@dataclass(frozen=True)
+class Manifests:
+    namespaces: dict[str, Manifest]
+    """`servers`, and `executors` if the guard makes it."""
+    services: dict[str, Manifest]
+    """By role."""
+    servers: dict[str, ServerObjects]
+    """By role."""
+    network_policies: dict[str, Manifest]
+    """By name."""
+    server_admission: Admission
+    executor_admission: dict[str, Admission]
+    """By subject."""
+    pod_config: Manifest
+
+    @property
+    def admission(self) -> list[Manifest]:
+        return [each for pair in (*self.executor_admission.values(), self.server_admission) for each in pair]
+
+    def __iter__(self) -> Iterator[Manifest]:
+        """In an order in which they can be applied."""
+        yield from self.admission
+        yield from self.namespaces.values()
+        yield from self.network_policies.values()
+        yield self.pod_config
+        yield from self.services.values()
+        yield from (each for server in self.servers.values() for each in server)
+
+
+def manifests(guard: Guard) -> Manifests:
+    """Raises PolicyError for a guard that no cluster could hold."""
+    facts, home = guard.facts, servers_namespace(guard.facts.namespace)
+    _check_counts(guard)
+    # Pod Security cannot exempt the firewall container, so our admission policies stand in for it.
+    namespaces = {"servers": manifest("Namespace", home, labels=PRIVILEGED)}
+    if facts.owns_namespace:
+        namespaces["executors"] = manifest("Namespace", facts.namespace, labels={} if facts.removing else PRIVILEGED)
+    rendered = Manifests(
+        namespaces=namespaces,
+        services={role: service(role, home, addresses) for role, addresses in facts.services.items()},
+        servers={
+            role: server.objects(guard.server_policy, home, facts.image)
+            for role, server in SERVERS.items()
+            if role in facts.services
+        },
+        network_policies=network_policies(guard),
+        server_admission=server_admission(facts),
+        executor_admission=executor_admission(facts),
+        pod_config=manifest("ConfigMap", NAME, facts.namespace, data=pod_files(guard)),
+    )
+    for each in rendered:
+        _check_size(each)
+    return rendered
+
+
+def _check_counts(guard: Guard) -> None:
+    policy = guard.policy
+    names = len(policy.partner_set.ranges) + len(policy.egress_hosts) + len(policy.deny_domains)
+    if names > MAX_PARTNERS:
+        raise PolicyError(f"the policy has {names:,} partners and other names; the limit is {MAX_PARTNERS:,}")
+    lists = (policy.cluster_cidrs, policy.control_plane_cidrs, policy.deny_cidrs, *policy.partner_set.ranges.values())
+    if (ranges := sum(map(len, lists))) > MAX_RANGES:
+        raise PolicyError(f"the policy and the cluster have {ranges:,} address ranges; the limit is {MAX_RANGES:,}")
+
+
+def _check_size(rendered: Manifest) -> None:
+    is_config = rendered["kind"] == "ConfigMap"
+    size = stored_bytes(rendered) if is_config else len(json.dumps(rendered, separators=(",", ":")))
+    if size > MAX_OBJECT_BYTES:
+        raise PolicyError(
+            f"{describe(rendered)} would take {size:,} bytes, and the limit is {MAX_OBJECT_BYTES:,}; "
+            "join ranges, or put partners under a wildcard"
+        )

@@ -1,0 +1,36 @@
+"""What an operator should know of a deployment, though it is no fault."""
+
+from collections.abc import Iterator
+
+from netpolicy.cluster.occupants import Occupants
+from netpolicy.core.version import VERSION
+from netpolicy.render.guard import Facts
+from netpolicy.render.layout import some_of
+
+_SAFE_TO_DESTROY = "nothing needs the guard any more: run `pulumi destroy`"
+
+
+def notes_on(facts: Facts, occupants: Occupants) -> Iterator[str]:
+    if facts.version != VERSION:
+        yield (
+            f"version {facts.version} deployed this guard, and this is version {VERSION}: the probes ran, but objects "
+            f"were not compared with what {VERSION} would render; use the same version for that"
+        )
+    for image, users in occupants.users.items():
+        if image in facts.earlier_images:
+            yield f"the earlier image {image} is still used by {some_of(users)}"
+        elif image != facts.image:
+            yield f"the image {image} is not admitted, so new pods are refused for {some_of(users)}"
+    yield from notes_on_what_stays(facts, occupants)
+
+
+def notes_on_what_stays(facts: Facts, occupants: Occupants) -> Iterator[str]:
+    """What takes another step of the operator's to go away."""
+    if facts.removing:
+        users = some_of(user for users in occupants.users.values() for user in users)
+        yield f"the guard is being removed, and is still needed by {users}" if users else _SAFE_TO_DESTROY
+    for path in facts.earlier_paths:
+        yield (
+            f"the earlier way out ({path.egress}) stays open for the pods that started with it; "
+            "once they are replaced, `pulumi up` closes it"
+        )

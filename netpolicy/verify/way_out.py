@@ -1,0 +1,107 @@
+"""Proof that a guarded pod gets through the resolver and the gateway. It needs no receiver, and dials none.
+
+An update asks for it twice. Before it touches the executors' namespace, a stand-in beside the servers tries the new
+image and rules. Afterwards, and before any executor is replaced, one tries from the executors' own namespace.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice
+
+from netpolicy.cluster.api import Cluster, ClusterError, wait_for
+from netpolicy.cluster.occupants import newest_ready
+from netpolicy.core import ports
+from netpolicy.core.errors import GuardError
+from netpolicy.core.policy import Policy
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import NAME, servers_namespace
+from netpolicy.render.pod import firewall_of
+from netpolicy.render.unbound import NOWHERE_NAME
+from netpolicy.verify.probers import prober_beside, stand_in
+from netpolicy.verify.session import Session
+from netpolicy.verify.targets import PUBLIC
+
+PATIENCE_SECONDS = 20  # for a CNI to let a new pod through, and for the API server to take up a new admission policy
+_ANSWERED = ("NOERROR", "NXDOMAIN")
+_NAMES_TRIED = 5
+
+
+class CutOff(GuardError):
+    """A guarded pod does not get out."""
+
+
+def prove_beside_the_servers(cluster: Cluster, guard: Guard, rules: str, *, with_proxy: bool) -> None:
+    """A proxy may admit the executors' namespace alone, so it is tried from here only when that is worth the risk."""
+    home = servers_namespace(guard.facts.namespace)
+    with stand_in(cluster, home, guard.policy, guard.facts.image, rules) as (_, session):
+        _require_way_out(session, guard.policy, home, with_proxy=with_proxy)
+
+
+def prove_in_the_namespace(cluster: Cluster, guard: Guard, way_out_moved: bool) -> None:
+    """If `way_out_moved`, a running executor cannot take the stand-in's place: its firewall knows only the old way."""
+    with ExitStack() as temporary:
+        session = _session_in_the_namespace(cluster, guard, temporary, way_out_moved)
+        _require_way_out(session, guard.policy, guard.facts.namespace, with_proxy=True)
+
+
+def obstacles(session: Session, policy: Policy, *, with_proxy: bool = True) -> Iterator[str]:
+    resolver = str(policy.resolver[0])
+
+    def codes(*names: str) -> set[str]:
+        return {
+            a["code"] for a in session.run([("lookup", {"server": resolver, "name": n, "kind": "A"}) for n in names])
+        }
+
+    if (seen := codes(NOWHERE_NAME)).isdisjoint(_ANSWERED):
+        yield f"the resolver at {resolver} does not answer ({seen.pop()})"
+    elif (names := _public_names(policy)) and (seen := codes(*names)).isdisjoint(_ANSWERED):
+        yield f"the resolver gets no answer from its upstreams for {names[0]} ({seen.pop()})"
+    if policy.gateway:
+        # The name has no public address, so the gateway's alert is the right answer, and nothing is dialled.
+        unmodified = next(address for address in PUBLIC if address.version == policy.gateway[0].version)
+        routes = {
+            "the gateway": (policy.gateway[0], ports.GATEWAY_SNI),
+            "the gateway, for unmodified clients,": (unmodified, ports.HTTPS),
+        }
+        for label, (address, port) in routes.items():
+            if (result := session.one("https", via=[str(address), port], host=NOWHERE_NAME)) != "alert":
+                yield f"{label} does not answer ({result})"
+    elif policy.proxy and with_proxy:
+        result = session.one("connect", address=str(policy.proxy.address), port=policy.proxy.port)
+        if result != "open":
+            yield f"the proxy at {policy.proxy.address} does not answer ({result})"
+
+
+def _public_names(policy: Policy) -> list[str]:
+    """Some that the resolver must ask its upstreams about. Any answer will do, since a partner's DNS may be down."""
+    patterns = policy.partner_set.open_patterns
+    if patterns is None:
+        return ["example.com", policy.upstreams[0].tls_name]
+    return [pattern.replace("*", "any") for pattern in islice(sorted(patterns), _NAMES_TRIED)]
+
+
+def _require_way_out(session: Session, policy: Policy, namespace: str, *, with_proxy: bool) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while obstacle := next(obstacles(session, policy, with_proxy=with_proxy), None):
+        if time.monotonic() > deadline:
+            raise CutOff(f"a guarded pod in namespace {namespace} is cut off: {obstacle}")
+        time.sleep(0.3)
+
+
+def _session_in_the_namespace(cluster: Cluster, guard: Guard, temporary: ExitStack, way_out_moved: bool) -> Session:
+    namespace, image = guard.facts.namespace, guard.facts.image
+
+    def admitted() -> Session | None:
+        try:
+            return temporary.enter_context(stand_in(cluster, namespace, guard.policy, image))[1]
+        except ClusterError as error:
+            if f"'{NAME}.{namespace}.pods'" in str(error) or "serviceaccount" in str(error):
+                return None  # not yet
+            # A full quota, or a rule of the cluster's own, leaves no room for a stand-in. An executor will do.
+            pod = newest_ready(cluster, namespace) if error.status and "PodSecurity" not in str(error) else None
+            if way_out_moved or not pod or not firewall_of(pod["spec"]):
+                raise
+            return temporary.enter_context(prober_beside(cluster, pod, image))
+
+    return wait_for(f"namespace {namespace} to admit a guarded pod", admitted, PATIENCE_SECONDS)

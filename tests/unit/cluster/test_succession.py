@@ -1,0 +1,94 @@
+"""What an update keeps for the pods and workloads from before it."""
+
+import pytest
+
+from netpolicy import Policy, PolicyError
+from netpolicy.cluster.deployed import find_admitted_images, find_deployed
+from netpolicy.cluster.occupants import Occupants, occupants_of
+from netpolicy.cluster.succession import earlier_images, earlier_paths, with_restarts_decided
+from netpolicy.render.guard import EgressPath, Guard
+from netpolicy.render.layout import manifest
+from netpolicy.render.pod import checksum
+from netpolicy.render.pod_config import pod_files, read_pod_files
+from tests.unit.cluster.fake import deployed_cluster, executor_of, guard_of
+
+HOOKS = {"host": "hooks.example.com", "cidrs": ["93.184.216.34"]}
+DATABASE = {"host": "db.internal", "address": "10.0.0.5", "port": 5432, "reason": "tasks"}
+BASE = {
+    "partners": [HOOKS],
+    "deny_cidrs": ["161.26.0.0/16"],
+    "cluster_cidrs": ["35.9.0.0/16"],
+    "exceptions": [DATABASE],
+}
+DIRECT = {"egress": "direct", "gateway": []}
+
+
+def deploy(guard, previous=None, follows=True):
+    occupants = Occupants(rules={checksum(previous.rules)} if previous else set())
+    return read_pod_files(pod_files(with_restarts_decided(guard, previous, occupants, lambda: follows)), "agents")
+
+
+@pytest.mark.parametrize(
+    ("change", "found", "with_gateway", "when_direct"),
+    [
+        ({}, {}, False, False),
+        ({"partners": [HOOKS, {"host": "new.example.com", "cidrs": ["93.184.216.99"]}]}, {}, False, True),
+        ({"partners": [HOOKS, {**HOOKS, "host": "alias.example.com"}]}, {}, False, False),
+        ({"deny_cidrs": ["166.8.0.0/14"]}, {}, False, True),
+        ({"deny_domains": ["corp.example.com"]}, {}, False, False),
+        ({}, {"node_cidrs": ["35.1.2.3"]}, False, True),
+        ({}, {"control_plane_cidrs": ["35.200.1.3"]}, False, True),
+        ({"exceptions": [DATABASE | {"reason": "reworded"}]}, {}, False, False),
+        ({"exceptions": [DATABASE | {"port": 6432}]}, {}, True, True),
+        ({"exceptions": []}, {}, True, True),
+        ({"cluster_cidrs": []}, {}, True, True),
+    ],
+    ids=str,
+)
+def test_what_restarts_executors(change, found, with_gateway, when_direct):
+    for mode, restarts in (({}, with_gateway), (DIRECT, when_direct)):
+        before = deploy(guard_of(Policy(**BASE), **mode))
+        changed = guard_of(Policy(**BASE | change), **mode)
+        after = deploy(Guard(changed.intent, changed.facts.but(**found)), before)
+        assert (after.facts.restart_mark != before.facts.restart_mark) == restarts
+        assert (checksum(before.rules) in (checksum(after.rules), *after.facts.equivalent_rules)) != restarts
+
+
+def test_a_client_that_reads_its_policy_once_is_restarted_for_a_partner_but_not_for_a_node():
+    before = deploy(guard := guard_of(Policy(**BASE)))
+    with_node = Guard(guard.intent, guard.facts.but(node_cidrs=["35.1.2.3"]))
+    assert deploy(with_node, before, follows=False).facts.restart_mark == before.facts.restart_mark
+    with_partner = guard_of(Policy(**BASE | {"partners": [HOOKS, {"host": "new.example.com"}]}))
+    assert deploy(with_partner, before, follows=False).facts.restart_mark != before.facts.restart_mark
+
+
+def test_images_in_use_are_kept_before_the_latest():
+    occupants = Occupants(users={"v1": ["CronJob nightly"]})
+    assert earlier_images("v5", ["v4", "v3", "v2", "v1"], occupants, 2) == ("v4", "v1")
+    assert earlier_images("v3", ["v4", "v3", "v2"], Occupants(), 10) == ("v4", "v2")
+    with pytest.raises(PolicyError, match="no room for v1, which CronJob nightly would need"):
+        earlier_images("v2", ["v1"], occupants, 0)
+
+
+def test_a_workload_without_pods_counts_as_a_user():
+    cluster = deployed_cluster(guard := guard_of())
+    job = {"spec": {"template": {"spec": executor_of(guard)["spec"]}}}
+    cluster.add(manifest("CronJob", "nightly", "agents", spec={"jobTemplate": job}))
+    assert occupants_of(cluster, "agents").users == {"guard:1": ["CronJob nightly", "pod executor"]}
+
+
+def test_admission_remembers_the_images_if_the_record_is_deleted():
+    cluster = deployed_cluster(guard_of(earlier_images=["guard:0"]))
+    cluster.delete(manifest("ConfigMap", "callback-guard", "agents"))
+    assert find_admitted_images(cluster, "agents", find_deployed(cluster, "agents")) == ["guard:1", "guard:0"]
+
+
+def test_an_earlier_way_out_stays_until_its_pods_are_gone():
+    gateway, direct = EgressPath(egress="gateway"), EgressPath(egress="direct")
+    first = deploy(guard_of())
+    old_pods = Occupants(rules={checksum(first.rules)})
+    assert earlier_paths(direct, first, Occupants()) == ()
+    assert earlier_paths(direct, first, old_pods) == (gateway,)
+    second = deploy(guard_of(egress="direct", earlier_paths=[gateway]), first)
+    assert earlier_paths(direct, second, old_pods) == (gateway,)
+    assert earlier_paths(direct, second, Occupants(rules={checksum(second.rules)})) == ()

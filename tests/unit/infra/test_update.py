@@ -1,0 +1,172 @@
+"""The stages of `pulumi up`, on Pulumi's mocks and a cluster in memory."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pulumi
+import pytest
+from pulumi.runtime.settings import SETTINGS
+from pulumi.runtime.stack import wait_for_rpcs
+
+from infra import EgressGuard, update
+from netpolicy import Policy
+from netpolicy.cluster.api import ClusterError
+from netpolicy.cluster.deployed import read_deployed
+from netpolicy.render.layout import POD_SECURITY_LABEL, describe, manifest
+from netpolicy.render.manifests import manifests
+from tests.unit.cluster.fake import SERVICES, FakeCluster
+
+
+class Engine(pulumi.runtime.Mocks):
+    """Applies each resource to the fake cluster, and keeps a list of all that happens."""
+
+    def __init__(self):
+        self.cluster, self.events, self.failing = FakeCluster(), [], None
+        self.providers_cluster = self.cluster
+
+    def step(self, name):
+        def step(*_, **__):
+            self.events.append(name)
+            if name == self.failing:
+                raise ClusterError(f"{name} failed")
+
+        return step
+
+    def new_resource(self, args):
+        if not args.typ.startswith("kubernetes:"):
+            return args.name, {}
+        if args.resource_id == "kube-system":
+            return args.resource_id, self.providers_cluster.get("Namespace", "kube-system")
+        new = {**args.inputs, "metadata": {"name": f"{args.name}-0", **args.inputs["metadata"]}}
+        live = self.cluster.counterpart(new)
+        if args.typ.endswith("Patch"):
+            live["metadata"]["labels"] = new["metadata"].get("labels", {})
+            self.events.append(f"label {new['metadata']['name']}")
+            return args.name, live
+        if new["kind"] == "Service":
+            new["spec"] |= {"clusterIP": (given := SERVICES[new["metadata"]["name"]])[0], "clusterIPs": given}
+        ignored = live and (new["kind"] == "Namespace" or describe(new) == "ConfigMap agents/callback-guard")
+        self.events.append(describe(new))
+        return args.name, live if ignored else self.cluster.add(new)
+
+    def call(self, args):
+        return {}
+
+    def up(self, preview=False, **arguments):
+        """Gives the pod spec that `protect` resolved to, if it did."""
+        protected = []
+
+        async def program():
+            SETTINGS.outputs.clear()  # of a program that failed
+            pulumi.runtime.set_mocks(self, "project", "stack", preview=preview)
+            guard = EgressGuard("guard", **{"image": "guard:1", **arguments})
+            guard.protect({"containers": [{"name": "app"}]}).apply(protected.append)
+            try:
+                await wait_for_rpcs()
+            finally:
+                await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+        self.events.clear()
+        with ThreadPoolExecutor(1) as thread:  # Pulumi's runtime lives in context variables
+            thread.submit(asyncio.run, program()).result()
+        return protected[0] if protected else None
+
+    def touched_the_executors_namespace(self):
+        return [e for e in self.events if " agents/" in e or ".agents.pod" in e or e == "label agents"]
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    engine = Engine()
+    monkeypatch.setattr(update, "Cluster", lambda *_: engine.cluster)
+    for name in ("wait_for_rollout", "prove_beside_the_servers", "prove_in_the_namespace"):
+        monkeypatch.setattr(update, name, engine.step(name))
+    return engine
+
+
+def test_it_checks_proves_and_then_switches(engine):
+    assert engine.up()["dnsConfig"] == {"nameservers": SERVICES["resolver"]}
+    order = [
+        "Namespace agents-guard",
+        "ValidatingAdmissionPolicyBinding callback-guard.agents.servers",
+        "label agents-guard",
+        "Service agents-guard/resolver",
+        "NetworkPolicy agents-guard/resolver-next",
+        "Deployment agents-guard/gateway",
+        "wait_for_rollout",
+        "prove_beside_the_servers",
+        "NetworkPolicy agents-guard/resolver",
+        "ValidatingAdmissionPolicyBinding callback-guard.agents.pods",
+        "label agents",
+        "prove_in_the_namespace",
+    ]
+    assert sorted(order, key=engine.events.index) == order
+    rendered = manifests(read_deployed(engine.cluster, "agents").guard)
+    auto_named = [server.config for server in rendered.servers.values()]
+    assert {describe(each) for each in rendered if each not in auto_named} <= set(engine.events)
+
+
+def test_an_update_that_changes_nothing_still_proves_the_way_out(engine):
+    assert engine.up() == engine.up()
+    assert [event for event in engine.events if event.startswith("prove")] == ["prove_in_the_namespace"]
+
+
+@pytest.mark.parametrize("failing", ["wait_for_rollout", "prove_beside_the_servers"])
+def test_a_failure_before_the_switch_leaves_the_executors_namespace_alone(engine, failing):
+    engine.up()
+    assert engine.touched_the_executors_namespace()
+    engine.failing = failing
+    with pytest.raises(pulumi.RunError, match=f"{failing} failed"):
+        engine.up(image="guard:2")
+    assert engine.touched_the_executors_namespace() == []
+    assert read_deployed(engine.cluster, "agents").facts.images == ("guard:1",)
+
+
+def test_the_pods_config_is_changed_in_place_and_remembers_images(engine):
+    engine.up()
+    assert engine.up(image="guard:2")["initContainers"][0]["image"] == "guard:2"
+    assert read_deployed(engine.cluster, "agents").facts.images == ("guard:2", "guard:1")
+    assert "DELETE" not in {method for method, _ in engine.cluster.requests}
+
+
+@pytest.mark.parametrize("preview", [False, True])
+@pytest.mark.parametrize(
+    ("there", "arguments", "message"),
+    [
+        ([manifest("Namespace", "agents")], {}, "set create_namespace to false"),
+        ([manifest("Namespace", "agents-guard")], {}, "the guard's servers need that name"),
+        (
+            [manifest("Namespace", "agents", labels={POD_SECURITY_LABEL: "restricted"})],
+            {"create_namespace": False},
+            "enforces Pod Security restricted",
+        ),
+        (
+            [manifest("Namespace", "agents"), manifest("ConfigMap", "callback-guard", "agents")],
+            {"create_namespace": False},
+            "ConfigMap agents/callback-guard exists, and this stack did not make it",
+        ),
+        ([], {"policy": Policy(upstreams=[{"address": "2620:fe::fe", "tls_name": "dns.example"}])}, "IPv4 alone"),
+    ],
+    ids=["namespace", "servers' namespace", "pod security", "config map", "upstreams"],
+)
+def test_a_refusal_comes_before_any_change(engine, there, arguments, message, preview):
+    for each in there:
+        engine.cluster.add(each)
+    with pytest.raises(pulumi.RunError, match=message):
+        engine.up(preview, **arguments)
+    assert engine.events == []
+
+
+def test_it_refuses_to_read_one_cluster_and_deploy_to_another(engine):
+    engine.providers_cluster = FakeCluster()
+    with pytest.raises(pulumi.RunError, match="Pulumi deploys to another cluster"):
+        engine.up()
+    assert engine.events == []
+
+
+def test_a_removal_takes_the_label_off_first_and_needs_no_working_server(engine):
+    engine.up()
+    engine.failing = "wait_for_rollout"
+    assert engine.up(removing=True) == {"containers": [{"name": "app"}]}
+    assert engine.touched_the_executors_namespace()[0] == "label agents"
+    assert engine.cluster.get("Namespace", "agents")["metadata"]["labels"] == {}
