@@ -1,5 +1,6 @@
 """The lab has no way out, and leaves nothing behind. Here a lab runs inside the lab."""
 
+import shlex
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import REPOSITORY
+from tests.lab.virtual_machine import run_on_cgroup_v2
 
 LAB = [sys.executable, "-m", "tests.lab", "--bare"]
 
@@ -38,3 +40,10 @@ def test_nothing_outlives_it(ending, stop, code):
         finally:
             lab.kill()
     assert (lab.returncode, leftovers()) == (code, [])
+
+
+def test_it_starts_nests_and_cleans_up_on_cgroup_v2_alone():
+    """A lab inside a lab gets only the controllers that the outer one hands down, as the node's pods do."""
+    show_controllers = shlex.join([*LAB, *LAB, "cat", "/sys/fs/cgroup/cgroup.subtree_control"])
+    printed = run_on_cgroup_v2("sh", "-c", f"{show_controllers} && find /sys/fs/cgroup -name 'a2a-lab-*'")
+    assert printed == "cpu memory pids\n"

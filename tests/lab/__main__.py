@@ -17,13 +17,15 @@ def main():
     if os.geteuid() != 0:
         sys.exit("lab: making namespaces and a Kubernetes node needs root")
     if not arguments.bare:
+        from tests.lab import virtual_machine
         from tests.lab.prepare import prepare
 
         prepare()
+        virtual_machine.install()
 
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a background job starts with SIGINT ignored
         signal.signal(stop, signal.default_int_handler)
-    namespaces = ["--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--fork", "--kill-child", "--mount-proc"]
+    namespaces = ["--net", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
     with cgroups.fresh() as join:
         inside = [sys.executable, "-m", "tests.lab.sealed", *arguments.command]
         lab = subprocess.Popen(["unshare", *namespaces, *inside], preexec_fn=join)

@@ -1,13 +1,20 @@
 """Control groups of the lab's own, so that its node sees no others. Both v1 and v2."""
 
+import ctypes
 import os
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.lab.cache import run
+from tests.lab.cache import run, say
 
 ROOT = Path("/sys/fs/cgroup")
+CLONE_NEWCGROUP = 0x02000000
+# systemd turns the controller on while a user is logged in. The lab changes no setting of the machine, so it does not.
+NO_CPU_CONTROLLER = (
+    "the cgroup controller cpu is off, so no pod can start: "
+    "run this from a login session, or under systemd-run --scope --property=Delegate=yes"
+)
 
 
 def _only_v2():
@@ -23,16 +30,29 @@ def _hierarchies():
             yield mount, controllers, group
 
 
+def _enter_namespace():
+    """Make this process's groups the roots of a new cgroup namespace. os.unshare needs Python 3.12."""
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWCGROUP):
+        raise OSError(ctypes.get_errno(), "cannot make a cgroup namespace")
+
+
 @contextmanager
 def fresh():
-    """Outside: make the groups, yield a function that joins them, and remove them afterwards."""
+    """Outside: make the groups, yield a function that makes them its caller's roots, and remove them afterwards."""
     name = f"a2a-lab-{os.getpid()}"
     # In v2 a group with processes cannot hand controllers down, so ours goes beside systemd's slices.
     groups = [ROOT / name] if _only_v2() else [Path(f"{mount}{group}") / name for mount, _, group in _hierarchies()]
+    if _only_v2() and "cpu" not in (ROOT / "cgroup.subtree_control").read_text().split():
+        say(NO_CPU_CONTROLLER)
 
     def join():
         for group in groups:
             (group / "cgroup.procs").write_text("0")
+        _enter_namespace()
+        if _only_v2():  # the lab's root must be empty too, and `unshare` cannot be moved from inside its PID namespace
+            leaf = ROOT / name / "lab"
+            leaf.mkdir()
+            (leaf / "cgroup.procs").write_text("0")
 
     try:
         for group in groups:
@@ -63,8 +83,6 @@ def remount():
     run("mount", "-t", "sysfs", "none", "/sys")
     if only_v2:
         run("mount", "-t", "cgroup2", "none", ROOT)
-        (ROOT / "lab").mkdir()
-        (ROOT / "lab/cgroup.procs").write_text("0")
         available = (ROOT / "cgroup.controllers").read_text().split()
         (ROOT / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in available))
         return
