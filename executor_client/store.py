@@ -50,6 +50,9 @@ class CallbackStore(ABC):
     A method returns or raises within seconds, and may be cancelled.
     """
 
+    shared: bool = False
+    """Whether other processes see the same callbacks, and so may register one at any time."""
+
     async def __aenter__(self) -> Self:
         return self
 

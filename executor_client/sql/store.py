@@ -37,6 +37,8 @@ class SqlStore(CallbackStore):
     `keep_finished` is how long a finished task's callbacks stay for the events that other replicas have queued.
     """
 
+    shared = True
+
     def __init__(self, url: str, *, keys: str | Sequence[str], keep_finished: timedelta = timedelta(hours=1)) -> None:
         if not isinstance(keep_finished, timedelta) or keep_finished < timedelta(seconds=1):
             raise StoreMisconfigured("keep_finished must be a timedelta of at least one second")
