@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from ipaddress import IPv4Address, IPv6Address
-from string import punctuation
 from urllib.parse import quote
 
 from netpolicy.core.category import Category
@@ -22,6 +21,7 @@ MAX_URL_LENGTH = 8192
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?P<authority>[^/?#]*)(?P<target>[^#]*)(?P<fragment>#.*)?")
 _AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[^:\[\]]+))(?::(?P<port>[0-9]*))?")
 _AMBIGUOUS = re.compile(r"[\s\\\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # parsers drop, split on or rewrite these
+_NO_URI_HOLDS = re.compile(r"[^A-Za-z0-9._~:/?\[\]@!$&'()*+,;=%-]+|%(?![0-9A-Fa-f]{2})")  # RFC 3986, section 2
 
 
 class CallbackRejected(ValueError):
@@ -45,7 +45,7 @@ class CallbackUrl:
     address: Address | None
     """The address, if the host is one."""
     target: str
-    """Path and query as written, with non-ASCII characters percent-encoded."""
+    """Path and query as written, but that what no URI may hold is percent-encoded."""
 
     @property
     def authority(self) -> str:
@@ -95,7 +95,7 @@ def parse_url(text: str) -> CallbackUrl:
     if authority["port"] not in (None, "", "443"):
         raise CallbackRejected(Category.PORT, "the URL must use port 443")
 
-    target = quote(url["target"] if url["target"].startswith("/") else "/" + url["target"], safe=punctuation)
+    target = _NO_URI_HOLDS.sub(lambda found: quote(found[0]), "/" + url["target"].removeprefix("/"))
     if address := _literal(authority):
         return CallbackUrl(str(address), address, target)
     if name := canonical_name(authority["host"] or ""):
