@@ -10,12 +10,14 @@ from functools import partial
 from itertools import chain, zip_longest
 from typing import Protocol
 
-import httpcore
+import h11
 
 from executor_client.outcome import AttemptFailed, Outcome
+from executor_client.transport.http import BadResponse, HttpConnection
 from executor_client.transport.lookup import Resolver
 from executor_client.transport.race import first_to_open
-from executor_client.transport.stream import Stream
+from executor_client.transport.stream import ByteStream, Stream
+from executor_client.transport.trust import tls_context
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
@@ -23,6 +25,7 @@ from netpolicy.core.ranges import Address
 _ADDRESSES_PER_FAMILY = 8
 _GATEWAY_REFUSALS = ("TLSV1_UNRECOGNIZED_NAME", "SSLV3_ALERT_HANDSHAKE_FAILURE")  # with SNI, and without
 _PROXY_REFUSALS = (403, 407)
+_ORDINARY_SOURCE_PORT = 1
 
 
 class Network(Protocol):
@@ -30,7 +33,7 @@ class Network(Protocol):
 
     async def lookup(self, host: str) -> Sequence[Address]: ...
 
-    async def connect(self, host: str, addresses: Sequence[Address]) -> tuple[Address, httpcore.AsyncNetworkStream]:
+    async def connect(self, host: str, addresses: Sequence[Address]) -> tuple[Address, ByteStream]:
         """A verified connection to `host`, at one of these addresses."""
 
 
@@ -38,8 +41,7 @@ class Internet:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._resolver = Resolver(policy)
-        self._tls = ssl.create_default_context()
-        self._tls.set_alpn_protocols(["http/1.1"])
+        self._tls = tls_context()
 
     async def lookup(self, host: str) -> Sequence[Address]:
         return await self._resolver.lookup(host)
@@ -50,15 +52,34 @@ class Internet:
         return await first_to_open(alternating, partial(self._dial, host))
 
     async def _dial(self, host: str, address: Address) -> Stream:
+        try:
+            return await self._handshake(host, address, _ORDINARY_SOURCE_PORT)
+        except ssl.SSLError as error:
+            may_be_denied = self._policy.gateway and error.reason in _GATEWAY_REFUSALS
+        denied = may_be_denied and await self._gateway_denies(host, address)
+        raise AttemptFailed(Outcome.EGRESS_DENIED if denied else Outcome.TLS_FAILED)
+
+    async def _gateway_denies(self, host: str, address: Address) -> bool:
+        """A receiver can send the same alerts as the gateway. A probe is judged alike, and reaches no receiver."""
+        try:
+            (await self._handshake(host, address, ports.PROBE_SOURCES[0])).close()
+        except ssl.SSLError as error:
+            return error.reason in _GATEWAY_REFUSALS
+        return False
+
+    async def _handshake(self, host: str, address: Address, source_port: int) -> Stream:
+        """Raises SSLError if TLS fails, and AttemptFailed if the way there does."""
         stream = await self._next_hop(address)
         try:
             if self._policy.gateway:
-                await stream.write(_proxy_header(address))
+                await stream.write(_proxy_header(address, source_port))
             elif self._policy.proxy:
                 await _tunnel(stream, address)
-            return await self._handshake(stream, host)
-        except BaseException:
+            return await stream.secured(self._tls, host)
+        except BaseException as error:
             stream.close()
+            if isinstance(error, OSError | BadResponse) and not isinstance(error, ssl.SSLError):
+                raise AttemptFailed(Outcome.CONNECT_FAILED) from None
             raise
 
     async def _next_hop(self, address: Address) -> Stream:
@@ -68,15 +89,6 @@ class Internet:
             return await _tcp(proxy.address, proxy.port)
         return await _tcp(address, ports.HTTPS)
 
-    async def _handshake(self, stream: Stream, host: str) -> Stream:
-        try:
-            return await stream.secured(self._tls, host)
-        except ssl.SSLError as error:
-            denied = self._policy.gateway and error.reason in _GATEWAY_REFUSALS
-            raise AttemptFailed(Outcome.EGRESS_DENIED if denied else Outcome.TLS_FAILED) from None
-        except OSError:
-            raise AttemptFailed(Outcome.CONNECT_FAILED) from None
-
 
 async def _tcp(address: Address, port: int) -> Stream:
     try:
@@ -85,19 +97,15 @@ async def _tcp(address: Address, port: int) -> Stream:
         raise AttemptFailed(Outcome.CONNECT_FAILED) from None
 
 
-def _proxy_header(address: Address) -> bytes:
-    """PROXY protocol, version 1. The gateway reads only its destination."""
+def _proxy_header(address: Address, source_port: int) -> bytes:
+    """PROXY protocol, version 1. The gateway reads its destination, and by its source port knows a probe."""
     anyone = "::" if address.version == 6 else "0.0.0.0"
-    return f"PROXY TCP{address.version} {anyone} {address} 1 {ports.HTTPS}\r\n".encode()
+    return f"PROXY TCP{address.version} {anyone} {address} {source_port} {ports.HTTPS}\r\n".encode()
 
 
 async def _tunnel(stream: Stream, address: Address) -> None:
     target = f"[{address}]:{ports.HTTPS}" if address.version == 6 else f"{address}:{ports.HTTPS}"
-    url = httpcore.URL(scheme="http", host="proxy", target=target)
-    request = httpcore.Request("CONNECT", url, headers={"Host": target})
-    try:
-        status = (await httpcore.AsyncHTTP11Connection(url.origin, stream).handle_async_request(request)).status
-    except httpcore.RemoteProtocolError:
-        raise AttemptFailed(Outcome.CONNECT_FAILED) from None
+    request = h11.Request(method="CONNECT", target=target, headers=[("Host", target)])
+    status = (await HttpConnection(stream).exchange(request)).status
     if not 200 <= status < 300:
         raise AttemptFailed(Outcome.EGRESS_DENIED if status in _PROXY_REFUSALS else Outcome.CONNECT_FAILED)

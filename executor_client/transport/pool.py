@@ -5,51 +5,55 @@ address is among those that the caller has just looked up and judged.
 """
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import httpcore
-
+from executor_client.transport.http import HttpConnection
 from netpolicy.core.ranges import Address
 
 IDLE_SECONDS = 4  # under the 5 s after which many servers hang up
 MAX_AGE_SECONDS = 15  # well under the time that a gateway which is being replaced gives its connections
-_MAX_IDLE = 64
+_SPARE = 64  # idle connections that are kept beyond one for each slot
 
 
 @dataclass(slots=True, repr=False, eq=False)
 class Connection:
     host: str
     address: Address
-    http: httpcore.AsyncHTTP11Connection
+    http: HttpConnection
     opened: float = field(default_factory=time.monotonic)
+    last_used: float = field(default_factory=time.monotonic)
 
-    def is_usable(self) -> bool:
-        return self.http.is_idle() and not self.http.has_expired() and time.monotonic() < self.opened + MAX_AGE_SECONDS
+    def has_expired(self) -> bool:
+        return time.monotonic() >= min(self.last_used + IDLE_SECONDS, self.opened + MAX_AGE_SECONDS)
 
 
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, slots: int) -> None:
+        self._size = slots + _SPARE
         self._idle: list[Connection] = []
         self._sweeper: asyncio.Task[None] | None = None
 
-    def take(self, host: str, addresses: Sequence[Address]) -> Connection | None:
-        for connection in reversed(self._idle):
-            if connection.host == host and connection.address in addresses and connection.is_usable():
-                self._idle.remove(connection)
+    async def take(self, host: str, addresses: Sequence[Address]) -> Connection | None:
+        while connection := next((c for c in reversed(self._idle) if c.host == host and c.address in addresses), None):
+            self._idle.remove(connection)
+            if not connection.has_expired() and await connection.http.prepare_for_reuse():
                 return connection
+            await connection.http.aclose()
         return None
 
     async def give_back(self, connection: Connection) -> None:
-        if not connection.is_usable():
+        connection.last_used = time.monotonic()
+        if not connection.http.may_be_reused():
             await connection.http.aclose()
             return
         self._idle.append(connection)
-        if len(self._idle) > _MAX_IDLE:
+        if len(self._idle) > self._size:
             await self._idle.pop(0).http.aclose()
         if self._sweeper is None or self._sweeper.done():
-            self._sweeper = asyncio.create_task(self._sweep())
+            self._sweeper = asyncio.create_task(self._sweep(), context=contextvars.Context())
 
     async def aclose(self) -> None:
         if self._sweeper:
@@ -61,6 +65,6 @@ class Pool:
     async def _sweep(self) -> None:
         while self._idle:
             await asyncio.sleep(IDLE_SECONDS)
-            for connection in [connection for connection in self._idle if not connection.is_usable()]:
+            for connection in [connection for connection in self._idle if connection.has_expired()]:
                 self._idle.remove(connection)
                 await connection.http.aclose()

@@ -17,6 +17,7 @@ class Nameserver:
     def __init__(self, records=()):
         self.records = dict(records)
         self.queries = []  # (name, type)
+        self.delay = 0  # seconds before each reply over UDP
 
     def answer(self, query):
         """The response to a query. Override it to misbehave; None sends nothing."""
@@ -65,4 +66,8 @@ class _Udp(asyncio.DatagramProtocol):
         query = dns.message.from_wire(data)
         if response := self.server.answer(query):
             wire = response.to_wire(max_size=max(query.payload, 512), prefer_truncation=True)
-            self.transport.sendto(wire, sender)
+            asyncio.get_running_loop().call_later(self.server.delay, self._send, wire, sender)
+
+    def _send(self, wire, receiver):
+        if not self.transport.is_closing():
+            self.transport.sendto(wire, receiver)

@@ -28,10 +28,14 @@ async def no_content(request, writer):
 
 
 class Receiver:
-    """Holds a certificate for `names`. `reply(request, writer)` writes raw bytes, so that it can misbehave."""
+    """Holds a certificate for `names`. `reply(request, writer)` writes raw bytes, so that it can misbehave.
+
+    `before_body(writer)`, if it is set, runs between a request's head and its body.
+    """
 
     def __init__(self, *names, reply=no_content):
         self.reply = reply
+        self.before_body = None
         self.requests = []
         self._connections = count(1)
         self._open = set()
@@ -41,7 +45,8 @@ class Receiver:
     @asynccontextmanager
     async def serving(self, *addresses, port=443):
         own(*addresses)
-        with closing(await asyncio.start_server(self._accept, addresses, port, ssl=self._context)):
+        with closing(await asyncio.start_server(self._accept, addresses, port, ssl=self._context)) as server:
+            self.listeners = server.sockets
             try:
                 yield self
             finally:
@@ -57,23 +62,24 @@ class Receiver:
         info = writer.get_extra_info
         origin = next(self._connections), info("sockname")[0], info("peername")[0], info("ssl_object").sni
         with closing(writer), suppress(OSError, h11.RemoteProtocolError):
-            while parts := await _read(reader):
+            while parts := await self._read(reader, writer):
                 self.requests.append(request := Request(*origin, *parts))
                 await self.reply(request, writer)
 
-
-async def _read(reader):
-    http, body = h11.Connection(h11.SERVER), bytearray()
-    while True:
-        match event := http.next_event():
-            case h11.NEED_DATA:
-                http.receive_data(await reader.read(65536))
-            case h11.Request():
-                head = event
-            case h11.Data():
-                body += event.data
-            case h11.EndOfMessage():
-                headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
-                return head.method.decode(), head.target.decode(), headers, bytes(body)
-            case _:
-                return None
+    async def _read(self, reader, writer):
+        http, body = h11.Connection(h11.SERVER), bytearray()
+        while True:
+            match event := http.next_event():
+                case h11.NEED_DATA:
+                    http.receive_data(await reader.read(65536))
+                case h11.Request():
+                    head = event
+                    if self.before_body:
+                        await self.before_body(writer)
+                case h11.Data():
+                    body += event.data
+                case h11.EndOfMessage():
+                    headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+                    return head.method.decode(), head.target.decode(), headers, bytes(body)
+                case _:
+                    return None

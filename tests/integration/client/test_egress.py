@@ -2,7 +2,10 @@
 
 import asyncio
 import socket
-from contextlib import contextmanager
+import ssl
+from contextlib import contextmanager, suppress
+from socketserver import TCPServer
+from threading import Thread
 
 import pytest
 
@@ -18,14 +21,17 @@ from tests.integration.client.lab import (
     SILENT,
     UNROUTED6,
     URL,
+    replying,
     unguarded_post,
     until,
 )
+from tests.lab.authority import server_context
 from tests.lab.gateway import running_gateway
 from tests.lab.network import machine, own
 from tests.lab.squid import running_squid
 
 DENIED = PUBLIC4B  # by the gateway and the proxy, and not by the client's own policy
+ALERTING = "45.33.10.5"
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +115,63 @@ async def test_a_certificate_for_another_name_gets_no_request(lab, policy):
     async with lab.client("https://impostor.example/", policy) as client:
         assert await client.deliver() == (Outcome.TLS_FAILED, 3)
     assert not lab.receiver.requests
+
+
+@contextmanager
+def alerting(fault):
+    """A receiver whose handshakes fail. It is on a thread, since asyncio would hang up without sending the alert."""
+    fault(tls := server_context(HOOKS, ALERTING))
+    handshakes = []
+
+    def shake_hands(connection, *_):
+        handshakes.append(connection)
+        with suppress(ssl.SSLError):
+            tls.wrap_socket(connection, server_side=True).close()
+
+    own(ALERTING)
+    with TCPServer((ALERTING, 443), shake_hands, bind_and_activate=False) as server:
+        server.allow_reuse_address = True
+        server.server_bind()
+        server.server_activate()
+        Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield handshakes
+        finally:
+            server.shutdown()
+
+
+def no_cipher_in_common(tls):
+    tls.maximum_version = ssl.TLSVersion.TLSv1_2
+    tls.set_ciphers("ECDHE-ECDSA-CAMELLIA128-SHA256")
+
+
+def no_such_name(tls):
+    tls.sni_callback = lambda *_: ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
+
+
+@pytest.mark.parametrize("url", [URL, f"https://{ALERTING}/"])
+@pytest.mark.parametrize("fault", [no_cipher_in_common, no_such_name])
+async def test_a_receivers_own_alert_is_no_denial(lab, policy, url, fault):
+    lab.names.records[HOOKS] = [ALERTING]
+    with alerting(fault) as handshakes:
+        async with lab.client(url, policy) as client:
+            assert await client.deliver() == (Outcome.TLS_FAILED, 3)
+    assert len(handshakes) == 3
+
+
+@pytest.mark.parametrize(
+    "rest", [b"Content-Length: 0\r\nConnection: close\r\n\r\n", b"Content-Length: 0\r\n\r\n", b"Malformed\r\n\r\n"]
+)
+async def test_a_body_goes_out_whole_to_a_receiver_that_answers_before_it_reads(lab, policy, rest):
+    async def answer_early(writer):
+        writer.write(b"HTTP/1.1 200 OK\r\n" + rest)
+        await asyncio.sleep(0.1)
+
+    lab.receiver.before_body, lab.receiver.reply = answer_early, replying(b"")
+    async with lab.client(policy=policy) as client:
+        assert await client.deliver(body := b"x" * 9_000_000) == (Outcome.DELIVERED, 1)
+    await until(lambda: lab.receiver.requests)
+    assert [request.body == body for request in lab.receiver.requests] == [True]
 
 
 @pytest.mark.parametrize("mode", ["gateway", "proxy"])

@@ -6,7 +6,7 @@ import dns.rrset
 import pytest
 
 from executor_client import CallbackRejected, Outcome
-from executor_client.transport import lookup
+from executor_client.transport import lookup, resolv_conf
 from netpolicy import Category
 from tests.integration.client.lab import (
     DNS,
@@ -96,7 +96,7 @@ def other_question(response):
 )
 async def test_half_an_answer_fails_the_attempt(lab, monkeypatch, change):
     async with lab.client(attempts=1) as client:
-        monkeypatch.setattr(lookup, "_PATIENCE", (0.2,))
+        monkeypatch.setattr(lookup, "DEADLINE", 0.3)
         tamper(lab.names, change)
         assert await client.deliver() == (Outcome.DNS_FAILED, 1)
     assert not lab.receiver.requests
@@ -110,10 +110,39 @@ async def test_the_controlled_resolvers_refusal_is_a_denial(lab):
             await client.register()
 
 
-async def test_a_second_server_stands_in_for_a_silent_first(lab):
-    lab.names.answer = lambda query: None
-    resolvers = {"resolver": [DNS, SECOND_DNS]}
-    async with Nameserver(lab.names.records).serving(SECOND_DNS), lab.client(policy=resolvers) as client:
+@pytest.mark.parametrize("seconds", [2.5, 4.2])
+async def test_a_slow_answer_counts(lab, seconds):
+    async with lab.client(attempts=1) as client:
+        lab.names.delay = seconds
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
+
+
+async def test_a_lost_query_is_sent_again(lab):
+    async with lab.client(attempts=1) as client:
+        lab.names.queries.clear()
+        tamper(lab.names, lambda _: len(lab.names.queries) > 2)
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
+    assert len(lab.names.queries) == 4
+
+
+@pytest.mark.parametrize("fault", [lambda _: False, lambda response: response.set_rcode(dns.rcode.SERVFAIL)])
+async def test_a_dead_server_is_passed_over_until_the_other_dies(lab, fault):
+    first, second = lab.names, Nameserver(lab.names.records)
+    tamper(first, fault)
+    async with second.serving(SECOND_DNS), lab.client(policy={"resolver": [DNS, SECOND_DNS]}) as client:
+        assert [await client.deliver() for _ in range(3)] == [(Outcome.DELIVERED, 1)] * 3
+        assert (len(first.queries), len(second.queries)) == (2, 8)
+        del first.answer
+        tamper(second, fault)
+        assert [await client.deliver() for _ in range(3)] == [(Outcome.DELIVERED, 1)] * 3
+        assert (len(first.queries), len(second.queries)) == (8, 10)
+
+
+async def test_the_last_of_many_servers_is_reached(lab, monkeypatch):
+    monkeypatch.setattr(lookup, "DEADLINE", 3)
+    mute, dead = Nameserver(), [f"45.33.10.{n}" for n in range(60, 64)]
+    mute.answer = lambda query: None
+    async with mute.serving(*dead), lab.client(policy={"resolver": [*dead, DNS]}) as client:
         assert await client.deliver() == (Outcome.DELIVERED, 1)
 
 
@@ -136,3 +165,37 @@ async def test_by_default_the_system_servers_are_asked_and_no_search_domain_is_t
         with pytest.raises(CallbackRejected, match="dns_failed"):
             await client.register("https://short.name/")
     assert {name for name, _ in system.queries} == {HOOKS, "short.name"}
+
+
+@pytest.fixture
+def system_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(resolv_conf, "_FILE", file := tmp_path / "resolv.conf")
+    return file
+
+
+@pytest.mark.parametrize(
+    ("content", "server"),
+    [
+        (None, "127.0.0.1"),
+        (b"", "127.0.0.1"),
+        (b"nameserver\nnameserver localhost\n#nameserver 45.33.10.54\n", "127.0.0.1"),
+        (b"nameserver localhost\nnameserver 45.33.10.54\n", SECOND_DNS),
+        (b"search a..b\ndomain .x\n# caf\xe9\nnameserver \xff\nnameserver\t45.33.10.54 # ours\r\n", SECOND_DNS),
+        (b"nameserver https://dns.example/\nnameserver fe80::1%gone0\nnameserver ::1", "::1"),
+    ],
+    ids=["missing", "empty", "no good line", "a name", "odd lines", "a URL and a missing link"],
+)
+async def test_resolv_conf_is_read_as_glibc_reads_it(lab, system_file, content, server):
+    if content is not None:
+        system_file.write_bytes(content)
+    async with Nameserver({HOOKS: [PUBLIC4]}).serving(server), lab.client(policy={"resolver": []}) as client:
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
+
+
+async def test_a_changed_resolv_conf_counts_at_once(lab, system_file):
+    system_file.write_text(f"nameserver {DNS}\n")
+    async with Nameserver({HOOKS: [PUBLIC6]}).serving(SECOND_DNS), lab.client(policy={"resolver": []}) as client:
+        await client.deliver()
+        system_file.write_text(f"# another network\nnameserver {SECOND_DNS}\n")
+        await client.deliver()
+    assert [request.server for request in lab.receiver.requests] == [PUBLIC4, PUBLIC6]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from itertools import repeat
 
 import httpx
@@ -24,6 +25,7 @@ from tests.integration.client.lab import (
 from tests.lab.network import own
 
 OK = b"HTTP/1.1 200 OK\r\n"
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
 def connections(lab):
@@ -36,7 +38,12 @@ def connections(lab):
         ("HTTPS://Hooks.Client.EXAMPLE:443", HOOKS, "/"),
         (f"https://{HOOKS}./a", HOOKS, "/a"),
         ("https://Bücher.example/ü", "xn--bcher-kva.example", "/%C3%BC"),
-        (f"https://{HOOKS}/a/../b//c?sig=a%2fB+c%3D&x=[1]|{{2}}&&", HOOKS, "/a/../b//c?sig=a%2fB+c%3D&x=[1]|{2}&&"),
+        (
+            f"https://{HOOKS}/a/../b//c?sig=a%2fB+c%3D&x=[1]|{{2}}&&",
+            HOOKS,
+            "/a/../b//c?sig=a%2fB+c%3D&x=[1]%7C%7B2%7D&&",
+        ),
+        (f'https://{HOOKS}/cb/{{id}}?t="a"', HOOKS, "/cb/%7Bid%7D?t=%22a%22"),
     ],
 )
 async def test_ordinary_urls_work(lab, url, host, target):
@@ -62,7 +69,7 @@ async def test_the_largest_payload_and_secrets_arrive(lab):
         (b"HTTP/1.1 204 No Content\r\n\r\n", 1),
         (OK + b"Content-Length: 2\r\n\r\nok", 1),
         (OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n", 1),
-        (b"HTTP/1.1 100 Continue\r\n\r\n" + OK + b"Content-Length: 0\r\n\r\n", 1),
+        (CONTINUE + OK + b"Content-Length: 0\r\n\r\n", 1),
         (OK + b"Content-Length: 0\r\nConnection: close\r\n\r\n", 2),
         (OK + b"Content-Length: 5\r\n\r\nok", 2),
         (OK + b"Content-Length: 0\r\n\r\nHTTP/1.1 400 Unasked\r\nContent-Length: 0\r\n\r\n", 2),
@@ -118,6 +125,113 @@ async def test_a_connection_that_the_receiver_closed_costs_no_attempt(lab):
         assert await client.deliver() == (Outcome.DELIVERED, 1)
 
 
+async def test_a_close_that_crosses_the_next_request_costs_no_attempt(lab):
+    async def once_a_connection(request, writer):
+        if [each.connection for each in lab.receiver.requests].count(request.connection) > 1:
+            writer.close()
+        else:
+            writer.write(OK + b"Content-Length: 0\r\n\r\n")
+
+    lab.receiver.reply = once_a_connection
+    async with lab.client(attempts=1) as client:
+        assert [await client.deliver(), await client.deliver()] == [(Outcome.DELIVERED, 1)] * 2
+    _, crossed, again = lab.receiver.requests
+    assert (crossed.connection, again.connection) == (1, 2)
+    assert crossed.headers == again.headers
+
+
+@pytest.mark.parametrize(("last_words", "requests"), [(b"", 4), (b"HTTP/1.", 3)])
+async def test_only_a_silent_close_of_an_idle_connection_earns_another_request(lab, last_words, requests):
+    async def hang_up(request, writer):
+        writer.write(last_words)
+        writer.close()
+
+    async with lab.client() as client:
+        await client.deliver()
+        lab.receiver.requests.clear()
+        lab.receiver.reply = hang_up
+        assert await client.deliver() == (Outcome.BAD_RESPONSE, 3)
+    assert len(lab.receiver.requests) == requests
+
+
+@pytest.mark.parametrize(("late", "expected"), [(b"ok", 1), (b"okHTTP/1.1 400 Unasked\r\n\r\n", 2)])
+async def test_a_body_that_comes_after_its_headers_keeps_the_connection(lab, late, expected):
+    writers = []
+
+    async def head_first(request, writer):
+        writers.append(writer)
+        writer.write(OK + b"Content-Length: 2\r\n\r\n")
+
+    lab.receiver.reply = head_first
+    async with lab.client() as client:
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
+        writers[0].write(late)
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
+    assert connections(lab) == expected
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        b"Transfer-Encoding: chunked\r\n" * 2 + b"\r\n0\r\n\r\n",
+        b"Transfer-Encoding: gzip, chunked\r\n\r\n",
+        b"Content-Length: 1\r\nContent-Length: 2\r\n\r\n",
+        b"Set-Cookie: %b\r\n" % (b"x" * 1000) * 34 + b"\r\n",
+        b"Not a header\r\n\r\n",
+        b"Cut-Off: ",
+    ],
+    ids=["chunked twice", "another coding", "two lengths", "34 KB", "malformed", "cut off"],
+)
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [
+        (OK, (Outcome.DELIVERED, 1)),
+        (CONTINUE + OK, (Outcome.DELIVERED, 1)),
+        (b"HTTP/1.1 404 Not Found\r\n", (Outcome.RECEIVER_REFUSED, 1)),
+        (b"HTTP/1.1 503 Busy\r\n", (Outcome.RECEIVER_UNAVAILABLE, 3)),
+    ],
+    ids=["200", "100, 200", "404", "503"],
+)
+async def test_the_status_line_decides_whatever_the_headers(lab, status, headers, expected):
+    async def reply(request, writer):
+        writer.write(status + headers)
+        if not headers.endswith(b"\n"):
+            writer.close()
+
+    lab.receiver.reply = reply
+    async with lab.client() as client:
+        assert await client.deliver() == expected
+    assert len(lab.receiver.requests) == expected[1]
+
+
+async def test_a_refusal_does_not_wait_for_the_body_to_be_read(lab):
+    async def refuse_and_stall(writer):
+        writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
+        await asyncio.Event().wait()
+
+    async with lab.client() as client:
+        lab.receiver.before_body = refuse_and_stall
+        assert await client.deliver(b"x" * 9_000_000) == (Outcome.RECEIVER_REFUSED, 1)
+        lab.receiver.before_body = None
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
+
+
+@pytest.mark.parametrize("size", [2_000_000, 9_000_000], ids=["fits the kernel's buffer", "does not"])
+@pytest.mark.parametrize(("then", "expected"), [("closes", Outcome.BAD_RESPONSE), ("stalls", Outcome.TIMEOUT)])
+async def test_success_does_not_count_for_a_body_that_never_got_out(lab, size, then, expected):
+    async def accept_unread(writer):
+        writer.write(OK + b"Content-Length: 0\r\nConnection: close\r\n\r\n")
+        if then == "closes":
+            writer.transport.abort()
+        await asyncio.Event().wait()
+
+    for listener in lab.receiver.listeners:  # or the receiver's kernel might accept the body on its behalf
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+    lab.receiver.before_body = accept_unread
+    async with lab.client(attempts=1, request_seconds=1 if then == "stalls" else 15) as client:
+        assert await client.deliver(b"x" * size) == (expected, 1)
+
+
 async def test_a_redirect_is_not_followed(lab):
     lab.receiver.reply = replying(b"HTTP/1.1 307 Go\r\nLocation: https://%b/\r\n\r\n" % PRIVATE.encode())
     async with lab.client() as client:
@@ -140,9 +254,10 @@ async def test_no_cookie_comes_back(lab):
         (OK + b"Content-Encoding: gzip\r\nContent-Length: 9999999999\r\n\r\n", b"x" * 65536, Outcome.DELIVERED),
         (OK + b"Transfer-Encoding: chunked\r\n\r\n", b"1\r\nx\r\n" * 9999, Outcome.DELIVERED),
         (b"", b"HTTP/1.1 102 Processing\r\n\r\n" * 999, Outcome.BAD_RESPONSE),
-        (OK, b"Header: endless\r\n" * 999, Outcome.BAD_RESPONSE),
+        (OK, b"Header: endless\r\n" * 999, Outcome.DELIVERED),
+        (b"HTTP/1.1 200 ", b"endless" * 999, Outcome.BAD_RESPONSE),
     ],
-    ids=["body", "chunks", "1xx", "headers"],
+    ids=["body", "chunks", "1xx", "headers", "status line"],
 )
 async def test_a_flood_is_cut_off(lab, head, forever, expected):
     written = []
@@ -176,7 +291,9 @@ async def test_a_dripped_reply_does_not_outlast_the_deadline(lab, drop):
         assert await client.deliver() == (Outcome.TIMEOUT, 1)
 
 
-@pytest.mark.parametrize("reply", [b"SSH-2.0\r\n\r\n", b"HTTP/1.1 101 Switching\r\nUpgrade: h2c\r\n\r\n", b""])
+@pytest.mark.parametrize(
+    "reply", [b"SSH-2.0\r\n\r\n", b"HTTP/1.1 101 Switching\r\nUpgrade: h2c\r\n\r\n", b"HTTP/1.1 200", CONTINUE, b""]
+)
 async def test_a_reply_that_is_no_http_is_retried(lab, reply):
     async def hang_up(request, writer):
         writer.write(reply)
