@@ -22,7 +22,7 @@ from executor_client.transport.pool import Connection, Pool
 from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackUrl, check_answer
 
-_FIXED_HEADERS = ((b"Content-Type", b"application/json"), (b"User-Agent", b"a2a-callback-guard"))
+_DEFAULT_HEADERS = ((b"Content-Type", b"application/json"), (b"User-Agent", b"a2a-callback-guard"))
 
 
 class PinnedTransport:
@@ -40,8 +40,10 @@ class PinnedTransport:
         return check_answer(url, found, self._policy())
 
     async def post(self, url: CallbackUrl, headers: Headers, body: bytes) -> Reply:
+        given = {name.lower() for name, _ in headers}
+        defaults = [header for header in _DEFAULT_HEADERS if header[0].lower() not in given]
         framing = (b"Host", url.authority.encode()), (b"Content-Length", b"%d" % len(body))
-        request = h11.Request(method=b"POST", target=url.target, headers=[*framing, *_FIXED_HEADERS, *headers])
+        request = h11.Request(method=b"POST", target=url.target, headers=[*framing, *defaults, *headers])
         try:
             async with asyncio.timeout(self._limits.request_seconds):
                 addresses = await self.resolve(url)

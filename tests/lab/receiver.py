@@ -79,7 +79,8 @@ class Receiver:
                 case h11.Data():
                     body += event.data
                 case h11.EndOfMessage():
-                    headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+                    values = {name: [v for n, v in head.headers if n == name] for name, _ in head.headers}
+                    headers = {name.decode(): b", ".join(each).decode("latin-1") for name, each in values.items()}
                     return head.method.decode(), head.target.decode(), headers, bytes(body)
                 case _:
                     return None

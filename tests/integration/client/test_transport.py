@@ -10,6 +10,7 @@ import pytest
 
 from executor_client import Outcome
 from executor_client.transport import pool
+from netpolicy.core.verdict import parse_url
 from tests.integration.client.lab import (
     CLOSED,
     HOOKS,
@@ -53,6 +54,25 @@ async def test_ordinary_urls_work(lab, url, host, target):
     [request] = lab.receiver.requests
     assert (request.sni, request.headers["host"], request.target) == (host, host, target)
     assert (request.method, request.headers["content-type"], request.body) == ("POST", "application/json", b'{"a":1}')
+
+
+async def test_a_given_header_replaces_the_default_one(lab):
+    async with lab.client(None) as client:
+        await client._transport.post(parse_url(URL), [(b"content-TYPE", b"application/a2a+json")], b"{}")
+    [request] = lab.receiver.requests
+    assert request.headers["content-type"] == "application/a2a+json"
+    assert request.headers["user-agent"] == "a2a-callback-guard"
+
+
+async def test_a_cancelled_attempt_closes_its_connection(lab):
+    lab.receiver.reply = replying(b"")
+    async with lab.client() as client:
+        attempt = asyncio.create_task(client._transport.post(parse_url(URL), [], b"{}"))
+        await until(lambda: lab.receiver.requests)
+        attempt.cancel()
+        await until(lambda: not lab.receiver._open)
+        lab.receiver.reply = replying(OK + b"Content-Length: 0\r\n\r\n")
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
 
 
 async def test_the_largest_payload_and_secrets_arrive(lab):
