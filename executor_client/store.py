@@ -5,9 +5,13 @@ The cap is decided inside `put`, atomically. A store judges nothing else: the re
 and the dispatcher reads the store again, and checks the URL again, before every attempt.
 """
 
+import asyncio
+import logging
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import NamedTuple, Self
 
 from netpolicy.core.errors import GuardError
@@ -47,7 +51,7 @@ class StoreUnavailable(GuardError):
 class CallbackStore(ABC):
     """Entered once, before its first use. Every method may raise StoreUnavailable, and is safe to call again.
 
-    A method returns or raises within seconds, and may be cancelled.
+    A method may be cancelled. It may queue behind other calls, but raises within seconds if the store is not answering.
     """
 
     shared: bool = False
@@ -84,29 +88,62 @@ class CallbackStore(ABC):
         """
 
 
-class MemoryStore(CallbackStore):
-    """For one process. No method awaits, which makes each atomic."""
+def is_lifetime(value: object) -> bool:
+    return isinstance(value, timedelta) and value >= timedelta(seconds=1)
 
-    def __init__(self) -> None:
+
+def log_expired(number: int) -> None:
+    if number:
+        logging.getLogger("executor_client").warning("%d callbacks expired before their tasks ended", number)
+
+
+class MemoryStore(CallbackStore):
+    """For one process. No method awaits, which makes each atomic.
+
+    `expire_after` is how long a callback outlives its last registration if its task does not end: by default, for ever.
+    """
+
+    def __init__(self, *, expire_after: timedelta | None = None) -> None:
+        if expire_after is not None and not is_lifetime(expire_after):
+            raise ValueError("expire_after must be a timedelta of at least one second, or None")
+        self._expire_after = expire_after
         self._tasks: dict[str, dict[Key, Callback]] = {}
+        self._expiries: OrderedDict[Key, float] = OrderedDict()  # the earliest first
 
     async def put(self, callback: Callback, limit: int) -> bool:
-        callbacks = self._tasks.get(callback.key.task_id, {})
+        callbacks = self._unexpired(callback.key.task_id)
         if callback.key not in callbacks and len(callbacks) >= limit:
             return False
         self._tasks[callback.key.task_id] = callbacks | {callback.key: callback}
+        if self._expire_after:
+            self._expiries[callback.key] = asyncio.get_running_loop().time() + self._expire_after.total_seconds()
+            self._expiries.move_to_end(callback.key)
         return True
 
     async def get(self, key: Key) -> Callback | None:
-        return self._tasks.get(key.task_id, {}).get(key)
+        return self._unexpired(key.task_id).get(key)
 
     async def list(self, task_id: str) -> Sequence[Callback]:
-        return tuple(self._tasks.get(task_id, {}).values())
+        return tuple(self._unexpired(task_id).values())
 
     async def delete(self, key: Key) -> None:
+        self._remove(key)
+
+    async def finish(self, task_id: str) -> None:
+        for key in self._tasks.pop(task_id, {}):
+            self._expiries.pop(key, None)
+
+    def _unexpired(self, task_id: str) -> dict[Key, Callback]:
+        """One task's callbacks, once every task's expired ones are removed."""
+        if before := len(self._expiries):
+            now = asyncio.get_running_loop().time()
+            while self._expiries and self._expiries[earliest := next(iter(self._expiries))] <= now:
+                self._remove(earliest)
+            log_expired(before - len(self._expiries))
+        return self._tasks.get(task_id, {})
+
+    def _remove(self, key: Key) -> None:
+        self._expiries.pop(key, None)
         callbacks = self._tasks.get(key.task_id, {})
         if callbacks.pop(key, None) and not callbacks:
             del self._tasks[key.task_id]
-
-    async def finish(self, task_id: str) -> None:
-        self._tasks.pop(task_id, None)

@@ -1,16 +1,24 @@
 """Runs work on a connection.
 
-Invariants: every call ends by its deadline, even if the server hangs. Every failure comes out as an Outage, with its
+Calls take turns for the connections. A long queue is no outage, so a caller waits for as long as the database keeps
+answering those ahead of it, and gives up once it has answered nobody for a deadline. Work that has got a connection
+has a whole deadline of its own, whether or not its caller is still there: otherwise the queue that an outage leaves
+behind would give nobody the time to connect.
+
+Invariants: all work ends by its deadline, even if the server hangs. Every failure comes out as an Outage, with its
 cause in words and no exception chain. A failure changes nothing for the next call, which tries the database again.
 """
 
 import asyncio
+import contextvars
 import logging
 import os
 import socket
 import sqlite3
 import ssl
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 import asyncpg  # type: ignore[import-untyped]
@@ -18,7 +26,7 @@ from sqlalchemy import BigInteger, CursorResult, Executable, cast, func, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from executor_client.sql.engine import create_engine
+from executor_client.sql.engine import CONNECTIONS, create_engine
 from executor_client.sql.errors import Outage
 from netpolicy.core.errors import GuardError
 
@@ -35,9 +43,11 @@ class Database:
         self._engine = create_engine(url)
         self._calls: set[asyncio.Task[Any]] = set()
         self._logged: set[str] = set()
+        self._last_answer = 0.0
+        self._make_queues()
 
     async def execute(self, statement: Executable, **values: object) -> CursorResult[Any]:
-        return await self._call(lambda connection: connection.execute(statement, values), DEADLINE)
+        return await self._call(lambda connection: connection.execute(statement, values), nullcontext())
 
     async def exclusively(self, digest: bytes, work: Work[T], *, patience: int = 1) -> T:
         """In one transaction, while no process runs other work under this digest. `patience` counts deadlines."""
@@ -46,33 +56,71 @@ class Database:
             await _lock(connection, digest)
             return await work(connection)
 
-        return await self._call(locked, patience * DEADLINE)
+        return await self._call(locked, self._transactions, patience)
+
+    async def wait_for(self, future: asyncio.Future[T | GuardError], patience: int = 1) -> T:
+        """Its result, raised if it is an error. The future is left alone if the caller stops waiting."""
+        called, seconds = time.monotonic(), patience * DEADLINE
+        while not future.done():
+            if (left := max(called, self._last_answer) + seconds - time.monotonic()) <= 0:
+                self._note(silence := _silence(seconds))
+                raise silence
+            await asyncio.wait([future], timeout=left)
+        if isinstance(result := future.result(), GuardError):
+            raise result
+        return result
 
     async def close(self) -> None:
         await asyncio.gather(*self._calls, return_exceptions=True)
         await _within(DEADLINE, self._engine.dispose())
+        self._make_queues()  # it may be opened again, on another event loop
 
-    async def _call(self, work: Work[T], seconds: float) -> T:
-        """A caller that is cancelled leaves the work to end by itself, so that its connection stays usable."""
+    def _make_queues(self) -> None:
+        connections = 1 if self._engine.dialect.name == "sqlite" else CONNECTIONS
+        self._connections = asyncio.Semaphore(connections)
+        # Transactions queue here first, so that a burst of them does not stand in the way of single statements.
+        self._transactions = asyncio.Semaphore(max(1, connections - 1))
 
-        async def connected() -> T:
-            async with self._engine.connect() as connection:
-                result = await work(connection)
-                await connection.commit()
+    async def _call(self, work: Work[T], queue: AbstractAsyncContextManager[None], patience: int = 1) -> T:
+        """Work that has started is left to end by itself, so that its connection stays usable."""
+        started = False
+
+        async def in_turn() -> T | GuardError:
+            nonlocal started
+            async with queue, self._connections:
+                started = True
+                self._note(result := await _within(patience * DEADLINE, self._reconnecting(work)))
                 return result
 
-        call = asyncio.create_task(_within(seconds, connected()))
+        # In a context of its own, since a new connection would keep the caller's, and all that it holds, alive.
+        call = asyncio.create_task(in_turn(), context=contextvars.Context())
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
-        result = await asyncio.shield(call)
-        self._log(result)
-        if isinstance(result, GuardError):
-            raise result
-        return result
+        try:
+            return await self.wait_for(call, patience)
+        finally:
+            if not started:
+                call.cancel()
 
-    def _log(self, result: object) -> None:
-        """Each cause once an outage, however many calls fail."""
+    async def _reconnecting(self, work: Work[T]) -> T:
+        """A pooled connection may have died. All work is safe to repeat, which is cheaper than a ping before each."""
+        try:
+            return await self._committed(work)
+        except DBAPIError as error:
+            if not error.connection_invalidated:
+                raise
+        return await self._committed(work)  # SQLAlchemy has dropped the pool's other connections too
+
+    async def _committed(self, work: Work[T]) -> T:
+        async with self._engine.connect() as connection:
+            result = await work(connection)
+            await connection.commit()
+            return result
+
+    def _note(self, result: object) -> None:
+        """Each cause is logged once an outage, however many calls fail."""
         if not isinstance(result, Outage):
+            self._last_answer = time.monotonic()
             if self._logged:
                 log.info("the callback store answers again")
             self._logged.clear()
@@ -104,7 +152,11 @@ async def _within(seconds: float, work: Awaitable[T]) -> T | GuardError:
         return task.result()
     if isinstance(error, GuardError):
         return error
-    return Outage(_cause(error) if on_time else f"the database did not answer within {seconds:g} s")
+    return Outage(_cause(error)) if on_time else _silence(seconds)
+
+
+def _silence(seconds: float) -> Outage:
+    return Outage(f"the database did not answer within {seconds:g} s")
 
 
 def _cause(error: BaseException) -> str:

@@ -14,6 +14,13 @@ from executor_client.sql.errors import StoreMisconfigured
 
 CONNECTIONS = 5
 
+# A named statement lives in one server session, and behind PgBouncer each transaction may get another.
+_UNNAMED_STATEMENTS = {
+    "statement_cache_size": 0,
+    "prepared_statement_cache_size": 0,
+    "prepared_statement_name_func": lambda: "",
+}
+
 _HOST = r"(\[[^\]@]+\]|[^:,/?#@\[\]]*)(:[0-9]{1,5})?"
 _POSTGRESQL = re.compile(rf"([^/?#@\[\]]*@)?{_HOST}(,{_HOST})*([/?][^#@]*)?")
 
@@ -42,11 +49,10 @@ def _postgresql(rest: str) -> AsyncEngine:
     ]
     return create_async_engine(
         "postgresql+asyncpg://",
-        connect_args={"dsn": f"postgresql://{place}?{'&'.join(options)}"},
+        connect_args={"dsn": f"postgresql://{place}?{'&'.join(options)}", **_UNNAMED_STATEMENTS},
         isolation_level="AUTOCOMMIT",
         pool_size=CONNECTIONS,
         max_overflow=0,
-        pool_pre_ping=True,
     )
 
 

@@ -11,23 +11,33 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
-from sqlalchemy import Row, bindparam, delete, extract, func, insert, select, update
+from sqlalchemy import ColumnElement, Row, and_, delete, extract, func, insert, select, update
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from executor_client.sql.batches import BATCH, DIGESTS, Batches
 from executor_client.sql.database import Database
 from executor_client.sql.errors import Outage, StoreMisconfigured, Unreadable
 from executor_client.sql.schema import VERSION_TABLE, callbacks, migrate
 from executor_client.sql.sealing import Keyring, Sealed, row_id, task_digest
-from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
+from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable, is_lifetime, log_expired
 
 log = logging.getLogger("executor_client.sql")
 
-_BATCH = 500
 _NOW = extract("epoch", func.now())
-_UNFINISHED = callbacks.c.finished_at.is_(None)
-# Run for every event. Building a statement costs nearly as much as running it.
-_GET = select(callbacks).where(callbacks.c.id == bindparam("id"))
-_LIST = select(callbacks).where(callbacks.c.task == bindparam("task"))
+# The sum keeps planners off this column's index, in which they would walk every running task's rows to find one's.
+_UNFINISHED = (callbacks.c.finished_at + 0).is_(None)
+_GET = select(callbacks, callbacks.c.id.label("digest")).where(callbacks.c.id.in_(DIGESTS))
+_LIST = select(callbacks, callbacks.c.task.label("digest")).where(callbacks.c.task.in_(DIGESTS))
+# Rows are locked in the order of their ids, so that two batches cannot deadlock.
+_LOCKED = select(callbacks.c.id).order_by(callbacks.c.id).with_for_update()
+_DELETE = delete(callbacks).where(callbacks.c.id.in_(_LOCKED.where(callbacks.c.id.in_(DIGESTS))))
+_FINISH = (
+    update(callbacks)
+    .where(callbacks.c.id.in_(_LOCKED.where(callbacks.c.task.in_(DIGESTS), _UNFINISHED)))
+    .values(finished_at=_NOW)
+)
+# Skipping locked rows lets every replica prune at once.
+_UNLOCKED = select(callbacks.c.id).limit(BATCH).with_for_update(skip_locked=True)
 
 
 class SqlStore(CallbackStore):
@@ -35,16 +45,29 @@ class SqlStore(CallbackStore):
 
     `keys` are 32 bytes each in base64, as a list or as one text with commas. The first encrypts, and all decrypt.
     `keep_finished` is how long a finished task's callbacks stay for the events that other replicas have queued.
+    `expire_after` is how long a callback outlives its last registration if its task does not end: by default, for ever.
     """
 
     shared = True
 
-    def __init__(self, url: str, *, keys: str | Sequence[str], keep_finished: timedelta = timedelta(hours=1)) -> None:
-        if not isinstance(keep_finished, timedelta) or keep_finished < timedelta(seconds=1):
+    def __init__(
+        self,
+        url: str,
+        *,
+        keys: str | Sequence[str],
+        keep_finished: timedelta = timedelta(hours=1),
+        expire_after: timedelta | None = None,
+    ) -> None:
+        if not is_lifetime(keep_finished):
             raise StoreMisconfigured("keep_finished must be a timedelta of at least one second")
+        if expire_after is not None and not is_lifetime(expire_after):
+            raise StoreMisconfigured("expire_after must be a timedelta of at least one second, or None")
         self._keyring = Keyring(keys)
         self._database = Database(url)
         self._keep_seconds = keep_finished.total_seconds()
+        self._expiry_seconds = expire_after.total_seconds() if expire_after else None
+        self._batches = [Batches(self._database, statement) for statement in (_GET, _LIST, _DELETE, _FINISH)]
+        self._get, self._list, self._delete, self._finish = self._batches
 
     async def __aenter__(self) -> Self:
         try:
@@ -61,6 +84,8 @@ class SqlStore(CallbackStore):
     async def __aexit__(self, *_: object) -> None:
         self._pruner.cancel()
         await asyncio.wait([self._pruner])
+        for batches in self._batches:
+            await batches.aclose()
         await self._database.close()
 
     async def put(self, callback: Callback, limit: int) -> bool:
@@ -81,12 +106,12 @@ class SqlStore(CallbackStore):
         return await self._database.exclusively(sealed.task, write)
 
     async def get(self, key: Key) -> Callback | None:
-        row = (await self._database.execute(_GET, id=row_id(key))).first()
-        return self._open(row) if row else None
+        rows = await self._get(row_id(key))
+        return self._open(rows[0]) if rows else None
 
     async def list(self, task_id: str) -> Sequence[Callback]:
         readable = []
-        for row in await self._database.execute(_LIST, task=task_digest(task_id)):
+        for row in await self._list(task_digest(task_id)):
             try:
                 readable.append(self._open(row))
             except Unreadable as error:
@@ -94,11 +119,10 @@ class SqlStore(CallbackStore):
         return readable
 
     async def delete(self, key: Key) -> None:
-        await self._database.execute(delete(callbacks).where(callbacks.c.id == row_id(key)))
+        await self._delete(row_id(key))
 
     async def finish(self, task_id: str) -> None:
-        of_the_task = callbacks.c.task == task_digest(task_id)
-        await self._database.execute(update(callbacks).where(of_the_task, _UNFINISHED).values(finished_at=_NOW))
+        await self._finish(task_digest(task_id))
 
     async def reencrypt(self) -> int:
         """Move every callback to the first key, and say how many moved. Safe beside running replicas, and to repeat.
@@ -107,7 +131,7 @@ class SqlStore(CallbackStore):
         """
         stale = select(callbacks).where(callbacks.c.key_id != self._keyring.ids[0]).order_by(callbacks.c.id)
         moved, after, failures = 0, b"", []
-        while rows := (await self._database.execute(stale.where(callbacks.c.id > after).limit(_BATCH))).all():
+        while rows := (await self._database.execute(stale.where(callbacks.c.id > after).limit(BATCH))).all():
             after = rows[-1].id
             for row in rows:
                 try:
@@ -132,11 +156,24 @@ class SqlStore(CallbackStore):
             log.error("%d stored callbacks need the encryption key %r, which is not among `keys`", *row)
 
     async def _prune_forever(self) -> None:
-        expired = callbacks.c.finished_at < _NOW - self._keep_seconds
-        # Skipping locked rows lets every replica prune at once.
-        batch = select(callbacks.c.id).where(expired).limit(_BATCH).with_for_update(skip_locked=True)
         while True:
             with suppress(Outage):  # it is logged, and the next round catches up
-                while (await self._database.execute(delete(callbacks).where(callbacks.c.id.in_(batch)))).rowcount:
+                while await self._prune(callbacks.c.finished_at < _NOW - self._keep_seconds):
                     pass
-            await asyncio.sleep(min(self._keep_seconds, 60))
+                if self._expiry_seconds:
+                    await self._expire(self._expiry_seconds)
+            await asyncio.sleep(min(self._keep_seconds, self._expiry_seconds or 60, 60))
+
+    async def _expire(self, seconds: float) -> None:
+        """In one pass along the ids. An index on the age would be a new schema, which earlier releases refuse."""
+        expired = and_(callbacks.c.registered_at < _NOW - seconds, _UNFINISHED)
+        batch = select(callbacks.c.id).where(expired).order_by(callbacks.c.id).limit(BATCH)
+        removed, after = 0, b""
+        while ids := (await self._database.execute(batch.where(callbacks.c.id > after))).scalars().all():
+            after = ids[-1]
+            removed += await self._prune(and_(callbacks.c.id.in_(ids), expired))  # unless registered again meanwhile
+        log_expired(removed)
+
+    async def _prune(self, condition: ColumnElement[bool]) -> int:
+        statement = delete(callbacks).where(callbacks.c.id.in_(_UNLOCKED.where(condition)))
+        return (await self._database.execute(statement)).rowcount

@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.lab import gateway, images, postgres, squid, tools
+from tests.lab import gateway, images, pgbouncer, postgres, squid, tools
 from tests.lab.cache import CACHE, run, say
 
 # Debian packages that start no service, by a program that each one brings.
@@ -33,4 +33,5 @@ def prepare():
     gateway.install()
     squid.install()
     postgres.install()
+    pgbouncer.install()
     tools.wheelhouse()

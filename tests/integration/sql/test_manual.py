@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 from contextlib import AsyncExitStack, aclosing
+from datetime import timedelta
 
 import pytest
 from a2a.helpers import new_task_from_user_message
@@ -20,9 +22,9 @@ from executor_client.sql import SqlStore
 from executor_client.sql.schema import callbacks
 from tests.integration.sql.conftest import HOST, NAMESERVER
 from tests.lab import authority
-from tests.lab.manual import blocks
+from tests.lab.manual import blocks, text
 from tests.unit.client.store_contract import LIMIT, callback
-from tests.unit.sql.sql_contract import NEW, OLD, sql
+from tests.unit.sql.sql_contract import NEW, OLD, sql, until
 
 PAGE = "docs/replicas.md"
 SETTING_UP, ROTATING = blocks(PAGE, "python")
@@ -98,10 +100,16 @@ async def test_rotating_a_key(url):
         assert await store.list("task") == [callback()]
 
 
-async def test_removing_callbacks_by_age(url):
+async def test_expiring_callbacks(url):
     async with SqlStore(url, keys=OLD) as store:
         for config, days in (("31 days old", 2), ("29 days old", 29)):
             await store.put(callback(config_id=config), LIMIT)
             await sql(url, update(callbacks).values(registered_at=callbacks.c.registered_at - days * 86400))
-        await sql(url, *blocks(PAGE, "sql"))
+
+        async def one_is_gone():
+            return len(await store.list("task")) < 2
+
+        [example] = re.findall(r"`(SqlStore\(.*?expire_after.*?)`", text(PAGE))
+        async with eval(example, {"SqlStore": SqlStore, "timedelta": timedelta, "url": url, "keys": OLD}):
+            await until(one_is_gone)
         assert await store.list("task") == [callback(config_id="29 days old")]

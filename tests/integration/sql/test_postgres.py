@@ -11,7 +11,7 @@ from executor_client.store import StoreUnavailable
 from tests.lab import authority
 from tests.lab.postgres import PASSWORD
 from tests.unit.client.store_contract import LIMIT, callback
-from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract, log_everything, whole
+from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract, log_everything, until, whole
 
 
 class TestPostgres(SqlContract):
@@ -73,6 +73,10 @@ async def test_an_outage_fails_every_call_clearly_and_ends_without_a_restart(
 ):
     log_everything(caplog)
     secret = callback(**SECRETS)
+
+    async def no_connection_is_held():
+        return not store._database._calls and store._database._engine.pool.checkedout() == 0
+
     async with SqlStore(url, keys=OLD) as store:
         await asyncio.gather(*(store.put(secret, LIMIT) for _ in range(engine.CONNECTIONS)))
         with getattr(postgres, outage)(), monkeypatch.context() as patch:
@@ -83,7 +87,7 @@ async def test_an_outage_fails_every_call_clearly_and_ends_without_a_restart(
                 failures = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 30)
                 assert {str(each) for each in failures} == {"the callback store is unavailable; try again"}
                 assert all(isinstance(each, StoreUnavailable) and not each.__context__ for each in failures)
-            assert store._database._engine.pool.checkedout() == 0
+            await until(no_connection_is_held, 30)
         assert await store.list("task") == [secret]
         assert await store.put(callback("next"), LIMIT)
     ours = [record.getMessage() for record in caplog.records if record.name == "executor_client.sql"]
@@ -96,10 +100,12 @@ async def test_an_outage_fails_every_call_clearly_and_ends_without_a_restart(
 
 async def test_a_registration_survives_the_databases_crash_and_the_next_call_works(postgres, url):
     async with SqlStore(url, keys=OLD) as store:
-        await store.put(callback(), LIMIT)
-        with postgres.stopped(crash=True):
-            pass
-        assert await store.list("task") == [callback()]
+        for next_call in (lambda: store.list("task"), lambda: store.put(callback("next"), LIMIT)):
+            await asyncio.gather(*(store.put(callback(), LIMIT) for _ in range(engine.CONNECTIONS)))
+            with postgres.stopped(crash=True):
+                pass
+            assert await next_call()
+            assert await store.list("task") == [callback()]
 
 
 async def test_a_hanging_database_holds_up_neither_the_start_nor_the_end(postgres, url, monkeypatch):
@@ -115,9 +121,10 @@ async def test_a_hanging_database_holds_up_neither_the_start_nor_the_end(postgre
 
 async def test_a_replica_that_stalls_inside_a_registration_loses_its_lock(url, monkeypatch):
     async with SqlStore(url, keys=OLD) as stalled, SqlStore(url, keys=OLD) as healthy:
-        locked, resume = asyncio.Event(), asyncio.Event()
+        locked, resume, runs = asyncio.Event(), asyncio.Event(), []
 
         async def stall(connection):
+            runs.append(connection)
             locked.set()
             await resume.wait()
 
@@ -127,5 +134,5 @@ async def test_a_replica_that_stalls_inside_a_registration_loses_its_lock(url, m
             await locked.wait()
         assert await healthy.put(callback(), LIMIT)
         resume.set()
-        with pytest.raises(StoreUnavailable):
-            await holder
+        await holder
+        assert len(runs) == 2  # it could not commit, and started over under a new lock

@@ -15,12 +15,12 @@ from pathlib import Path
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import select, text, update
+from sqlalchemy import event, insert, select, text, update
 
 from executor_client.sql import SqlStore, StoreMisconfigured, schema
 from executor_client.sql.engine import create_engine
 from executor_client.sql.schema import callbacks
-from executor_client.sql.sealing import row_id, task_digest
+from executor_client.sql.sealing import Keyring, row_id, task_digest
 from executor_client.store import Callback, Key, StoreUnavailable
 from tests.unit.client.store_contract import LIMIT, StoreContract, callback
 
@@ -77,6 +77,26 @@ def whole(error):
     return "".join([*traceback.format_exception_only(error), repr(vars(error)), *map(whole, chained)])
 
 
+async def fill(url, stored, registered_at=0):
+    """As if each had been registered, in far less time."""
+    keyring = Keyring(OLD)
+    rows = [keyring.seal(each)._asdict() | {"registered_at": registered_at} for each in stored]
+    await on_connection(url, lambda connection: connection.execute(insert(callbacks), rows))
+
+
+def statements_of(store):
+    """A list that grows by each statement that the store sends, with its values. The pruner's are left out."""
+    store._pruner.cancel()
+    sent = []
+
+    @event.listens_for(store._database._engine.sync_engine, "before_cursor_execute")
+    def record(connection, cursor, statement, values, *_):
+        if "finished_at <" not in statement:
+            sent.append((statement, values))
+
+    return sent
+
+
 def row_of(each):
     return callbacks.c.id == row_id(each.key)
 
@@ -128,6 +148,50 @@ class SqlContract(StoreContract):
             call.cancel()
         assert await store.put(callback(config_id="next"), LIMIT)
 
+    # Batches
+
+    async def test_calls_at_once_share_a_statement_and_each_gets_its_own_rows(self, url, store):
+        stored = [callback(str(task), config) for task in range(0, 100, 2) for config in "ab"]
+        await fill(url, stored)
+        sent, tasks = statements_of(store), [*map(str, range(100)), "0"]
+        listed = await asyncio.gather(*map(store.list, tasks))
+        assert [*map(set, listed)] == [{each for each in stored if each.key.task_id == task} for task in tasks]
+        await asyncio.gather(*(store.delete(callback(task, "b").key) for task in tasks[:50]))
+        await asyncio.gather(*map(store.finish, tasks[50:100]))
+        expected = [*(each if each.key.config_id == "a" else None for each in stored[:50])]
+        expected += [replace(each, finished=True) for each in stored[50:]]
+        assert await asyncio.gather(*(store.get(each.key) for each in stored)) == expected
+        assert len(sent) == 4
+
+    async def test_a_read_never_joins_one_that_began_before_it(self, store, other, monkeypatch):
+        execute, has_read, go_on = store._database.execute, asyncio.Event(), asyncio.Event()
+
+        async def slow_to_return(statement, **values):
+            result = await execute(statement, **values)
+            if values:
+                has_read.set()
+                await go_on.wait()
+            return result
+
+        await store.put(callback(), LIMIT)
+        monkeypatch.setattr(store._database, "execute", slow_to_return)
+        earlier = asyncio.create_task(store.get(callback().key))
+        await has_read.wait()
+        await other.delete(callback().key)
+        later = asyncio.create_task(store.get(callback().key))
+        await asyncio.sleep(0)
+        go_on.set()
+        assert (await earlier, await later) == (callback(), None)
+
+    async def test_a_call_that_is_given_up_harms_none_of_its_batch(self, store):
+        await store.put(callback(), LIMIT)
+        for turns in range(1, 8):
+            given_up, kept = (asyncio.create_task(store.get(callback().key)) for _ in range(2))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            given_up.cancel()
+            assert await kept == callback()
+
     # Pruning
 
     async def test_finished_callbacks_leave_room_and_can_be_registered_again(self, store):
@@ -162,6 +226,20 @@ class SqlContract(StoreContract):
             await store.put(callback(), LIMIT)
             await store.finish("task")
             await until(empty)
+
+    async def test_callbacks_expire_by_their_last_registration(self, url, store, monkeypatch, caplog):
+        monkeypatch.setattr("executor_client.sql.store.BATCH", 2)
+        await fill(url, [callback(task) for task in (*"abcde", "renewed", "ended")])
+        await store.put(callback("renewed"), LIMIT)
+        await store.finish("ended")
+
+        async def expired():
+            return "5 callbacks expired before their tasks ended" in caplog.text
+
+        async with SqlStore(url, keys=[OLD], expire_after=timedelta(days=30)):
+            await until(expired)
+        left = [each for task in (*"abcde", "renewed", "ended") for each in await store.list(task)]
+        assert left == [callback("renewed"), callback("ended", finished=True)]
 
     # Encryption
 
@@ -198,7 +276,7 @@ class SqlContract(StoreContract):
         assert set(await store.list("mine")) == {mallory, bystander} - {target}
 
     async def test_a_key_is_rotated_and_retired(self, url, store, monkeypatch):
-        monkeypatch.setattr("executor_client.sql.store._BATCH", 2)
+        monkeypatch.setattr("executor_client.sql.store.BATCH", 2)
         stored = {callback(config_id=str(n), **SECRETS) for n in range(5)}
         for each in stored:
             await store.put(each, LIMIT)
@@ -303,3 +381,5 @@ class SqlContract(StoreContract):
         async with SqlStore(url, keys=stored["keys"], keep_finished=timedelta(days=36500)) as store:
             assert [await store.get(each.key) for each in expected] == expected
             assert set(await store.list("task")) == {each for each in expected if each.key.task_id == "task"}
+        # That release refuses any other version, so its replicas could not restart beside ours.
+        assert await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}") == [("1",)]

@@ -59,9 +59,10 @@ def test_a_key_is_the_same_in_either_alphabet_and_with_a_line_break():
 
 
 @pytest.mark.parametrize("keep", [3600, timedelta(0), timedelta(hours=-1)])
-def test_a_bad_time_to_keep(keep):
-    with pytest.raises(StoreMisconfigured, match="keep_finished must be a timedelta"):
-        SqlStore(URL, keys=OLD, keep_finished=keep)
+@pytest.mark.parametrize("argument", ["keep_finished", "expire_after"])
+def test_a_bad_time_to_keep(argument, keep):
+    with pytest.raises(StoreMisconfigured, match=f"{argument} must be a timedelta"):
+        SqlStore(URL, keys=OLD, **{argument: keep})
 
 
 @given(KEYS, KEYS, TEXT)

@@ -1,9 +1,13 @@
+import asyncio
+
 import pytest
 
 from executor_client.sql import SqlStore
 from executor_client.store import StoreUnavailable
 from tests.unit.client.store_contract import LIMIT, callback
-from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract
+from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract, on_connection, statements_of
+
+EXPLAIN = "EXPLAIN QUERY PLAN "
 
 
 class TestSqlite(SqlContract):
@@ -32,3 +36,20 @@ async def test_a_file_of_another_kind_is_left_as_it_is(tmp_path):
     with pytest.raises(StoreUnavailable, match="file is not a database"):
         await SqlStore(f"sqlite:///{notes}", keys=OLD).__aenter__()
     assert notes.read_text() == "some notes\n" * 100
+
+
+async def test_no_call_walks_the_rows_of_other_tasks(tmp_path):
+    async with SqlStore(url := f"sqlite:///{tmp_path}/callbacks.db", keys=OLD) as store:
+        sent = statements_of(store)
+        await store.put(callback(), LIMIT)
+        for call in (store.list, store.finish):
+            await asyncio.gather(*map(call, "abcdefghijklmnop"))
+        for call in (store.get, store.delete):
+            await asyncio.gather(*(call(callback(task).key) for task in "abcdefghijklmnop"))
+
+    def plans(connection):
+        return [row.detail for sql, values in sent for row in connection.exec_driver_sql(EXPLAIN + sql, values)]
+
+    steps = [step for step in await on_connection(url, plans) if "callback_guard_callbacks" in step]
+    assert len(steps) >= 8
+    assert [step for step in steps if not step.endswith(("(id=?)", "(task=?)"))] == []
