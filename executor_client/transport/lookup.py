@@ -2,6 +2,7 @@
 
 The servers take turns. The next is asked when one fails or has been silent for a second, and all that were asked are
 listened to until the deadline. The one that answers is asked first from then on, so a dead server costs a second once.
+Now and then it is raced against the first of the list, which gets its place back by being quicker.
 
 Invariant: A and AAAA are both answered or the lookup fails, since the missing half could be the private one.
 """
@@ -19,12 +20,14 @@ from netpolicy.core.ranges import Address
 
 DEADLINE = 5.0
 _TURNS = 4  # or one for each server, if there are more
+_RACE_EVERY_SECONDS = 30
 
 
 class Resolver:
     def __init__(self, policy: Policy) -> None:
         self._controlled = tuple(map(str, policy.resolver))
         self._last_to_answer = ""
+        self._next_race = 0.0
 
     async def lookup(self, host: str) -> Sequence[Address]:
         """At least one address, not yet judged, or AttemptFailed."""
@@ -35,6 +38,9 @@ class Resolver:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + DEADLINE
         running: dict[asyncio.Task[list[Answer]], str] = {}
+        if first and loop.time() >= self._next_race:
+            self._next_race = loop.time() + _RACE_EVERY_SECONDS
+            running[loop.create_task(ask(servers[0], host))] = servers[0]
         try:
             while (waiting or running) and (left := deadline - loop.time()) > 0:
                 if waiting:
@@ -57,7 +63,9 @@ class Resolver:
             raise AttemptFailed(Outcome.EGRESS_DENIED)
         if not rcodes or not rcodes <= {Rcode.NOERROR, Rcode.NXDOMAIN}:
             return []
-        self._last_to_answer = server
+        if server != self._last_to_answer:
+            self._last_to_answer = server
+            self._next_race = asyncio.get_running_loop().time() + _RACE_EVERY_SECONDS
         if addresses := [address for answer in answers for address in answer.addresses]:
             return addresses
         raise AttemptFailed(Outcome.DNS_FAILED)

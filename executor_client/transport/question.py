@@ -1,6 +1,7 @@
 """One question to one name server: a host's A and AAAA records.
 
-Like glibc, we ask without EDNS, which every server understands, and turn to TCP for an answer that does not fit.
+Like glibc, we ask without EDNS, which any server understands and which is quicker to parse. An answer that does not
+fit is asked for again with EDNS, and then over TCP.
 
 Invariants: the name is absolute, so no search domain applies. Each socket and each id is new, so a forger has both to
 guess. No answer is kept: what is remembered is how given bytes parse.
@@ -27,7 +28,8 @@ from netpolicy.core.ranges import Address
 
 _KINDS: dict[RdataType, type[Address]] = {RdataType.A: IPv4Address, RdataType.AAAA: IPv6Address}
 _REDRAWS = 7
-_UDP_BYTES = 4096  # some servers send more than the 512 that they may
+_EDNS_BYTES = 1232
+_UDP_BYTES = 4096  # some servers send more than they may
 _ID_BYTES = 2  # a message starts with its id
 
 
@@ -42,11 +44,15 @@ async def ask(server: str, host: str) -> list[Answer]:
         # A crashed replica refuses its share of a Service's queries at once. Each new socket draws a replica again.
         for _ in range(1 + _REDRAWS):
             with suppress(ConnectionRefusedError):
-                return await _over_udp(server, host) or await _over_tcp(server, host)
+                return (
+                    await _over_udp(server, host, edns=False)
+                    or await _over_udp(server, host, edns=True)
+                    or await _over_tcp(server, host)
+                )
     return []
 
 
-async def _over_udp(server: str, host: str) -> list[Answer]:
+async def _over_udp(server: str, host: str, *, edns: bool) -> list[Answer]:
     """No answers if one of them was too long."""
     loop = asyncio.get_running_loop()
     family = socket.AF_INET6 if ":" in server else socket.AF_INET
@@ -58,7 +64,7 @@ async def _over_udp(server: str, host: str) -> list[Answer]:
             while (query_id := secrets.token_bytes(_ID_BYTES)) in pending:
                 pass
             pending[query_id] = kind
-            udp.send(query_id + _query(host, kind)[1])
+            udp.send(query_id + _query(host, kind, edns)[1])
         answers = []
         while pending:
             reply = await loop.sock_recv(udp, _UDP_BYTES)
@@ -74,16 +80,17 @@ async def _over_tcp(server: str, host: str) -> list[Answer]:
 
 
 @lru_cache(maxsize=512)
-def _query(host: str, kind: RdataType) -> tuple[dns.message.Message, bytes]:
+def _query(host: str, kind: RdataType, edns: bool) -> tuple[dns.message.Message, bytes]:
     """The query with id 0, and its bytes after the id."""
     query = dns.message.make_query(f"{host}.", kind, use_edns=False, id=0)
+    query.use_edns(edns, payload=_EDNS_BYTES)
     return query, query.to_wire()[_ID_BYTES:]
 
 
 @lru_cache(maxsize=512)
 def _parse(host: str, kind: RdataType, after_id: bytes) -> Answer:
     response = dns.message.from_wire(bytes(_ID_BYTES) + after_id, raise_on_truncation=True, one_rr_per_rrset=True)
-    if not _query(host, kind)[0].is_response(response):
+    if not _query(host, kind, False)[0].is_response(response):
         raise dns.exception.FormError
     return _answer(response)
 

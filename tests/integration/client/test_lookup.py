@@ -80,6 +80,16 @@ async def test_an_answer_too_long_for_udp_is_read_whole(lab):
         assert await client.deliver() == (Category.PRIVATE, 1)
 
 
+async def test_an_answer_of_a_kilobyte_needs_no_tcp(lab):
+    async with lab.client() as client:
+        lab.names.records[HOOKS] = [*(f"45.33.11.{n}" for n in range(60)), PRIVATE]
+        run("nft", "table inet no_tcp { chain input { type filter hook input priority 0; tcp dport 53 reject; }; }")
+        try:
+            assert await client.deliver() == (Category.PRIVATE, 1)
+        finally:
+            run("nft", "delete table inet no_tcp")
+
+
 def other_question(response):
     response.question = [dns.rrset.RRset(dns.name.from_text("other.example"), 1, 28)]
 
@@ -136,6 +146,20 @@ async def test_a_dead_server_is_passed_over_until_the_other_dies(lab, fault):
         tamper(second, fault)
         assert [await client.deliver() for _ in range(3)] == [(Outcome.DELIVERED, 1)] * 3
         assert (len(first.queries), len(second.queries)) == (8, 10)
+
+
+async def test_the_first_server_gets_its_place_back_from_a_slower_one(lab, monkeypatch):
+    monkeypatch.setattr(lookup, "_RACE_EVERY_SECONDS", 0)
+    first, second = lab.names, Nameserver(lab.names.records)
+    tamper(first, lambda response: response.set_rcode(dns.rcode.SERVFAIL))
+    async with second.serving(SECOND_DNS), lab.client(policy={"resolver": [DNS, SECOND_DNS]}) as client:
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
+        del first.answer
+        second.delay = 3
+        await client.deliver()
+        second.queries.clear()
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
+    assert second.queries == []
 
 
 async def test_the_last_of_many_servers_is_reached(lab, monkeypatch):
