@@ -1,17 +1,17 @@
-"""The parts, put together."""
+"""The client for an executor that does not use a2a-sdk."""
 
+import asyncio
 from collections.abc import Callable
-from contextlib import AsyncExitStack
 from typing import Self
 
-from executor_client.current_policy import CurrentPolicy
-from executor_client.delivery.dispatcher import Dispatcher
+from executor_client.delivery.composer import Composer
+from executor_client.delivery.events import Event, Kind, new_event_id
+from executor_client.engine import Engine
 from executor_client.limits import DRAIN_SECONDS, Limits
-from executor_client.registry import Authorizer, Registry
-from executor_client.report import Hook, Reporter
-from executor_client.store import CallbackStore, MemoryStore
-from executor_client.transport.network import Internet, Network
-from executor_client.transport.pinned import PinnedTransport
+from executor_client.registry import Authorizer
+from executor_client.report import Hook
+from executor_client.store import CallbackStore
+from executor_client.transport.network import Network
 from netpolicy.core.policy import Policy
 
 
@@ -30,20 +30,13 @@ class CallbackClient:
         network: Network | None = None,
     ) -> None:
         """`network` takes a `testing.FakeInternet`. The policy is applied on top of it as on the real one."""
-        self._policy = current = CurrentPolicy(policy)
         limits = Limits() if limits is None else limits
-        report = Reporter(on_report)
-        self._store = MemoryStore() if store is None else store
-        self._transport = PinnedTransport(current, limits, Internet(current()) if network is None else network)
-        self._dispatcher = Dispatcher(current, limits, self._store, self._transport, report)
-        self._drain_seconds = drain_seconds
-        self._resources = AsyncExitStack()
-        self.registry = Registry(authorize, current, limits, self._store, self._transport, report)
+        self._engine = Engine(authorize, Composer(), policy, limits, store, on_report, drain_seconds, network)
+        self._dispatcher = self._engine.dispatcher
+        self.registry = self._engine.registry
 
     async def __aenter__(self) -> Self:
-        await self._resources.enter_async_context(self._store)
-        self._resources.push_async_callback(self._transport.aclose)
-        await self._resources.enter_async_context(self._policy.following())
+        await self._engine.open("CallbackClient")
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -55,13 +48,19 @@ class CallbackClient:
         """Queue a JSON body for each of the task's callbacks. After a `final` one is out, they are removed.
 
         A function is asked for the body of each `version` that is registered. `size` is the memory that it holds.
+        This never waits, so a full queue drops its oldest event. `send` waits instead.
         """
-        if isinstance(body, bytes):
-            self._dispatcher.publish(task_id, lambda _: body, len(body), final=final)
-        elif callable(body):
-            self._dispatcher.publish(task_id, body, size, final=final)
-        else:
-            raise TypeError(f"the body must be bytes, not {type(body).__name__}")
+        size, now = _size_of(body, size), asyncio.get_running_loop().time()
+        ready, render = (body, None) if isinstance(body, bytes) else (b"", body)
+        self._dispatcher.publish(task_id, Event(new_event_id(), Kind.OPAQUE, ready, size, now, final), render=render)
+
+    async def send(
+        self, task_id: str, body: bytes | Callable[[str], bytes], *, final: bool = False, size: int = 0
+    ) -> None:
+        """Like `publish`, but first wait for room in the queues, for as long as the task's receivers make progress."""
+        await self._dispatcher.wait_for_room(task_id, _size_of(body, size), final=final)
+        self.publish(task_id, body, final=final, size=size)
+        await asyncio.sleep(0)  # lets deliveries run beside a publisher that never yields
 
     def end(self, task_id: str) -> None:
         """Remove the callbacks of a task that ends without a final event, once its other events are out."""
@@ -73,5 +72,14 @@ class CallbackClient:
 
     async def aclose(self) -> int:
         """Deliver for up to `drain_seconds`, then report each event that is left, and return their number."""
-        async with self._resources:
-            return await self._dispatcher.aclose(self._drain_seconds)
+        return await self._engine.aclose()
+
+
+def _size_of(body: object, size: int) -> int:
+    if isinstance(body, bytes):
+        return len(body)
+    if not callable(body):
+        raise TypeError(f"the body must be bytes, not {type(body).__name__}")
+    if size < 0:
+        raise ValueError(f"size must not be negative, and is {size}")
+    return size

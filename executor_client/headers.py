@@ -1,9 +1,10 @@
-"""The headers that carry a callback's secrets.
+"""The headers that carry a callback's secrets, and those that an application adds.
 
 Invariant: a value is printable ASCII, so it cannot end its line. That is checked at registration and at each attempt.
 """
 
 import re
+from collections.abc import Mapping
 
 from executor_client.limits import MAX_HEADER_LENGTH
 from executor_client.outcome import Outcome
@@ -13,8 +14,15 @@ from netpolicy.core.verdict import CallbackRejected
 Headers = list[tuple[bytes, bytes]]
 
 DELIVERY_ID = b"X-A2A-Delivery-Id"
+SEQUENCE = b"X-A2A-Sequence"
 
 _VALUE = re.compile(r"(?! )[ -~]*(?<! )")
+_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+# They say where a request goes, where it ends, or which delivery it is.
+_RESERVED = frozenset(
+    {"host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "expect", "te", "trailer"}
+    | {DELIVERY_ID.decode().lower(), SEQUENCE.decode().lower()}
+)
 
 
 def secret_headers(callback: Callback) -> Headers:
@@ -34,3 +42,17 @@ def secret_headers(callback: Callback) -> Headers:
     if callback.credentials:
         headers.append((b"Authorization", f"{callback.scheme} {callback.credentials}".encode()))
     return headers
+
+
+def added_headers(wanted: Mapping[str, str]) -> Headers:
+    """Those that may be sent, one for each name, or CallbackRejected. A reserved name is left out."""
+    headers = {}
+    for name, value in wanted.items():
+        if not (isinstance(name, str) and isinstance(value, str) and _NAME.fullmatch(name)):
+            raise CallbackRejected(Outcome.INVALID_HEADER, "a header needs a plain name, and text as its value")
+        if not _VALUE.fullmatch(value):
+            reason = "a header's value must be printable ASCII, with no line break and no space at either end"
+            raise CallbackRejected(Outcome.INVALID_HEADER, reason)
+        if name.lower() not in _RESERVED:
+            headers[name.lower()] = (name.encode(), value.encode())
+    return list(headers.values())

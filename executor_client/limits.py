@@ -16,7 +16,8 @@ CONCURRENCY_PER_TASK = 4
 MAX_ID_LENGTH = 256
 MAX_HEADER_LENGTH = 16 * KIB
 MAX_RESPONSE_BYTES = 32 * KIB  # all that is accepted from a receiver for one request, 1xx replies included
-MAX_FINAL_BYTES = 256 * MIB  # final events may overrun `queue_bytes` up to here
+MAX_FINAL_BYTES = 256 * MIB  # ends and interruptions may overrun `queue_bytes` up to here
+IDLE_TASKS = 32_768  # tasks with nothing waiting whose state, such as sequence numbers, is remembered
 DRAIN_SECONDS = 20.0
 
 

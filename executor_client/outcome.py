@@ -30,6 +30,8 @@ class Outcome(StrEnum):
 
     # The executor
     DELETED = "deleted"
+    SKIPPED = "skipped"
+    PLUGIN_FAILED = "plugin_failed"
     PAYLOAD_TOO_LARGE = "payload_too_large"
     OVERFLOW = "overflow"
     SHUTDOWN = "shutdown"

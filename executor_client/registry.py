@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from executor_client.current_policy import CurrentPolicy
+from executor_client.delivery.events import new_event_id
 from executor_client.headers import secret_headers
 from executor_client.limits import MAX_ID_LENGTH, Limits
 from executor_client.outcome import AttemptFailed, Outcome
@@ -50,6 +51,8 @@ class Registry:
     _store: CallbackStore
     _transport: PinnedTransport
     _report: Reporter
+    _on_registered: Callable[[Key, int | None], None]
+    """Gets the key and, for a new callback, an event id from just before it was stored."""
 
     async def put(
         self,
@@ -70,8 +73,13 @@ class Registry:
             checked = check_url(url, self._policy())
             secret_headers(callback)
             await self._check_addresses(checked)
+            earlier = await self._earlier(key)
+            if earlier:
+                _check_secrets_were_resent(earlier, callback)
+            after_event = None if earlier else new_event_id()
             if not await self._store.put(callback, limit := self._limits.callbacks_per_task):
                 raise CallbackRejected(Outcome.TOO_MANY_CALLBACKS, f"a task has at most {limit} callbacks; delete one")
+        self._on_registered(key, after_event)
         self._report(Report("registration", Outcome.REGISTERED, task_id, config_id))
         return _without_secrets(callback)
 
@@ -101,6 +109,12 @@ class Registry:
             raise CallbackRejected(Outcome.NOT_AUTHORIZED, "the task or tenant does not exist, or is not yours")
         return key
 
+    async def _earlier(self, key: Key) -> Callback | None:
+        """From the list, which leaves out a callback that cannot be decrypted, so that its owner can replace it."""
+        return next(
+            (each for each in await self._store.list(key.task_id) if each.key == key and not each.finished), None
+        )
+
     async def _check_addresses(self, url: CallbackUrl) -> None:
         try:
             await self._transport.resolve(url)
@@ -117,6 +131,18 @@ class Registry:
         except StoreUnavailable:
             self._report(Report("registration", Outcome.STORE_UNAVAILABLE, task_id, config_id))
             raise
+
+
+def _check_secrets_were_resent(earlier: Callback, update: Callback) -> None:
+    """Reads leave secrets out, so writing back what was read would silently remove them."""
+    loses_credentials = earlier.credentials and not update.credentials and (update.scheme or not update.token)
+    loses_token = earlier.token and not update.token and (earlier.credentials or not update.credentials)
+    if loses_credentials or loses_token:
+        raise CallbackRejected(
+            Outcome.INVALID_HEADER,
+            "this callback has a token or credentials, which reads leave out; send them again with the update, "
+            "or delete the callback first to do without them",
+        )
 
 
 def _without_secrets(callback: Callback) -> Callback:

@@ -6,10 +6,11 @@ is logged. Ids are logged escaped, since clients choose them.
 
 import inspect
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, Protocol
 
 from opentelemetry import metrics
 
@@ -33,9 +34,43 @@ class Report:
     attempts: int = 0
     status: int | None = None
     """The receiver's HTTP status, if it gave one."""
+    kind: str = field(default="", compare=False)
+    """The event's: `task`, `status`, `artifact`, `interruption` or `opaque`. Empty if it is about no event."""
+    last: bool = field(default=False, compare=False)
+    """Whether the event was the one that ends its task."""
+    events: int = field(default=1, compare=False)
+    """How many events a delivered request stood for. More than one means that the receiver was catching up."""
 
 
 Hook = Callable[[Report], object]
+
+_SUCCESSES = (Outcome.DELIVERED, Outcome.REGISTERED, Outcome.SKIPPED)
+
+
+class Queues(Protocol):
+    events: int
+    total: int
+
+
+# OpenTelemetry keeps only the first callback for a gauge's name, so one callback sums all the clients of the process.
+_observed: set[Queues] = set()
+
+
+def _events_waiting(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    return [metrics.Observation(sum(queues.events for queues in tuple(_observed)))]
+
+
+def _bytes_waiting(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    return [metrics.Observation(sum(queues.total for queues in tuple(_observed)))]
+
+
+@contextmanager
+def observing(queues: Queues) -> Iterator[None]:
+    _observed.add(queues)
+    try:
+        yield
+    finally:
+        _observed.discard(queues)
 
 
 class Reporter:
@@ -43,15 +78,29 @@ class Reporter:
         if inspect.iscoroutinefunction(hook):
             raise TypeError("on_report must be a plain function, since deliveries do not wait for it")
         self._hook = hook
-        self._outcomes = metrics.get_meter("executor_client").create_counter(
+        meter = metrics.get_meter("executor_client")
+        self._outcomes = meter.create_counter(
             "a2a.callback.outcomes", "{outcome}", "Decisions on callbacks, by stage and category"
         )
+        self._delay = meter.create_histogram(
+            "a2a.callback.delay",
+            "s",
+            "From an event's publication to the receiver's answer",
+            explicit_bucket_boundaries_advisory=[0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 60, 300],
+        )
+        meter.create_observable_gauge("a2a.callback.queue.depth", [_events_waiting], "{event}", "Events that wait")
+        meter.create_observable_gauge("a2a.callback.queue.size", [_bytes_waiting], "By", "Memory that they take")
+
+    def delay(self, seconds: float) -> None:
+        self._delay.record(seconds)
 
     def __call__(self, report: Report) -> None:
-        level = logging.INFO if report.category in (Outcome.DELIVERED, Outcome.REGISTERED) else logging.WARNING
-        line = "stage=%s category=%s task=%a config=%a attempts=%d status=%s"
-        ids = report.task_id[:MAX_ID_LENGTH], report.config_id[:MAX_ID_LENGTH]
-        logger.log(level, line, report.stage, report.category, *ids, report.attempts, report.status)
+        level = logging.INFO if report.category in _SUCCESSES else logging.WARNING
+        if logger.isEnabledFor(level):
+            line = "stage=%s category=%s task=%a config=%a attempts=%d status=%s%s"
+            ids = report.task_id[:MAX_ID_LENGTH], report.config_id[:MAX_ID_LENGTH]
+            event = f" kind={report.kind} last={report.last}" if report.kind and level == logging.WARNING else ""
+            logger.log(level, line, report.stage, report.category, *ids, report.attempts, report.status, event)
         self._outcomes.add(1, {"stage": report.stage, "category": str(report.category)})
         if self._hook:
             try:

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from ipaddress import ip_address
 
 import h11
-import httpcore
 import httpx
 
 from executor_client.outcome import AttemptFailed, Outcome
+from executor_client.transport.stream import ByteStream
 from netpolicy.core.ranges import Address
 
 Respond = Callable[[httpx.Request], Awaitable[httpx.Response]]
@@ -35,21 +35,21 @@ class FakeInternet:
             raise AttemptFailed(Outcome.DNS_FAILED)
         return [ip_address(address) for address in self.dns[host]]
 
-    async def connect(self, host: str, addresses: Sequence[Address]) -> tuple[Address, httpcore.AsyncNetworkStream]:
+    async def connect(self, host: str, addresses: Sequence[Address]) -> tuple[Address, ByteStream]:
         return addresses[0], _Receiver(self, str(addresses[0]))
 
 
-class _Receiver(httpcore.AsyncNetworkStream):
+class _Receiver:
     def __init__(self, internet: FakeInternet, address: str) -> None:
         self._internet = internet
         self._address = address
         self._http = h11.Connection(h11.SERVER)
 
-    async def write(self, buffer: bytes, timeout: float | None = None) -> None:  # noqa: ASYNC109
+    async def write(self, buffer: bytes) -> None:
         if buffer:
             self._http.receive_data(buffer)
 
-    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:  # noqa: ASYNC109
+    async def read(self, max_bytes: int) -> bytes:
         head = self._http.next_event()
         if not isinstance(head, h11.Request):
             return b""

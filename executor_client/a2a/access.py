@@ -45,6 +45,10 @@ def is_creating(context: ServerCallContext, task_id: str) -> bool:
     return context.state.get(_CREATING) == task_id
 
 
+def is_sending_a_message(context: ServerCallContext) -> bool:
+    return _CREATING in context.state
+
+
 @dataclass
 class Access:
     tasks: VersionedTaskStore

@@ -1,15 +1,37 @@
-"""The body that each protocol version expects: the event in 1.0, the whole task in 0.3."""
+"""Events as they are kept, and the body that each protocol version expects: the event in 1.0, the whole task in 0.3."""
 
 import json
+import math
 from typing import Any
 
 from a2a.compat.v0_3.conversions import to_compat_task
 from a2a.server.context import ServerCallContext
 from a2a.server.tasks.push_notification_sender import PushNotificationEvent
-from a2a.types import StreamResponse, Task, TaskStatusUpdateEvent
-from a2a.utils.constants import PROTOCOL_VERSION_0_3, PROTOCOL_VERSION_1_0, VERSION_HEADER
-from a2a.utils.proto_utils import to_stream_response
-from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
+from a2a.types import Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent
+from a2a.utils.constants import (
+    INTERRUPTED_TASK_STATES,
+    PROTOCOL_VERSION_0_3,
+    PROTOCOL_VERSION_1_0,
+    TERMINAL_TASK_STATES,
+    VERSION_HEADER,
+)
+from google.protobuf.json_format import Error, MessageToDict  # type: ignore[import-untyped]
+
+from executor_client.delivery.events import Event, Kind, new_event_id
+
+# An event is kept as one of these bytes, and then its protobuf encoding.
+_TAGS: dict[type[PushNotificationEvent], bytes] = {
+    Task: b"t",
+    TaskStatusUpdateEvent: b"s",
+    TaskArtifactUpdateEvent: b"a",
+}
+_TYPES = {tag: message_type for message_type, tag in _TAGS.items()}
+_FIELDS = {Task: "task", TaskStatusUpdateEvent: "statusUpdate", TaskArtifactUpdateEvent: "artifactUpdate"}
+
+UNRENDERABLE = (ValueError, Error)
+"""Raised for what JSON or protocol 0.3 cannot say, such as NaN or a part without content."""
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def version_of(context: ServerCallContext) -> str:
@@ -24,30 +46,42 @@ def version_of(context: ServerCallContext) -> str:
     return PROTOCOL_VERSION_0_3 if named.partition(".")[0] in ("", "0") else PROTOCOL_VERSION_1_0
 
 
-class Bodies:
-    """An event and its task, frozen as they are now. They become JSON only if somebody is registered."""
+def freeze(message: PushNotificationEvent, now: float, *, recoverable: bool) -> Event:
+    body = _TAGS[type(message)] + message.SerializeToString()
+    if isinstance(message, TaskArtifactUpdateEvent):
+        return Event(new_event_id(), Kind.ARTIFACT, body, len(body), now, False, recoverable, True)
+    state = message.status.state
+    kind = Kind.TASK if isinstance(message, Task) else Kind.STATUS
+    kind = Kind.INTERRUPTION if state in INTERRUPTED_TASK_STATES else kind
+    has_content = bool(message.metadata or (isinstance(message, Task) and message.artifacts))
+    return Event(new_event_id(), kind, body, len(body), now, state in TERMINAL_TASK_STATES, recoverable, has_content)
 
-    def __init__(self, event: PushNotificationEvent, task: Task | None) -> None:
-        self._event: bytes = to_stream_response(event).SerializeToString()
-        self._task: bytes = task.SerializeToString() if task and not isinstance(event, Task) else b""
-        self.size = len(self._event) + len(self._task)
 
-    def __call__(self, version: str) -> bytes:
-        response = StreamResponse.FromString(self._event)
-        if version == PROTOCOL_VERSION_0_3:
-            body: Any = to_compat_task(self._whole(response)).model_dump(mode="json", by_alias=True, exclude_none=True)
-        else:
-            body = MessageToDict(response)
-        return json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
+def thaw(event: Event) -> PushNotificationEvent:
+    message: PushNotificationEvent = _TYPES[event.body[:1]].FromString(event.body[1:])
+    return message
 
-    def _whole(self, response: StreamResponse) -> Task:
-        if response.HasField("task"):
-            return response.task
-        event = response.status_update if response.HasField("status_update") else response.artifact_update
-        task: Task = Task.FromString(self._task)
-        task.id, task.context_id = event.task_id, event.context_id
-        if isinstance(event, TaskStatusUpdateEvent):
-            task.status.CopyFrom(event.status)
-        elif all(artifact.artifact_id != event.artifact.artifact_id for artifact in task.artifacts):
-            task.artifacts.append(event.artifact)
-        return task
+
+def status_of(task: Task) -> TaskStatusUpdateEvent:
+    return TaskStatusUpdateEvent(task_id=task.id, context_id=task.context_id, status=task.status)
+
+
+def body_for_1_0(message: PushNotificationEvent) -> bytes:
+    """A StreamResponse."""
+    return _json({_FIELDS[type(message)]: MessageToDict(message)})
+
+
+def body_for_0_3(task: Task) -> bytes:
+    return _json(to_compat_task(task).model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+def json_size(message: Any) -> float:
+    """Infinite if it cannot be rendered."""
+    try:
+        return len(_json(MessageToDict(message)))
+    except UNRENDERABLE:
+        return math.inf
+
+
+def _json(value: Any) -> bytes:
+    return _encode(value).encode()

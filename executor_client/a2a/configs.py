@@ -1,6 +1,7 @@
 """The registry behind the SDK's config store interface, which every way to register ends in.
 
 Invariants: a refusal is exactly InvalidParamsError, since the SDK answers a subclass with an internal error.
+A caller without a right to a task gets the very answer that the SDK gives for a task that does not exist.
 No config that leaves here holds a token or credentials.
 """
 
@@ -13,10 +14,12 @@ from a2a.server.context import ServerCallContext
 from a2a.server.owner_resolver import OwnerResolver
 from a2a.server.tasks import PushNotificationConfigStore
 from a2a.types import AuthenticationInfo, TaskPushNotificationConfig
-from a2a.utils.errors import InternalError, InvalidParamsError
+from a2a.utils.errors import InternalError, InvalidParamsError, TaskNotFoundError
 
+from executor_client.a2a.access import is_creating, is_sending_a_message
 from executor_client.a2a.bodies import version_of
 from executor_client.a2a.sender import Sender
+from executor_client.outcome import Outcome
 from executor_client.registry import Caller, Registry
 from executor_client.store import Callback, StoreUnavailable
 from netpolicy.core.verdict import CallbackRejected
@@ -34,7 +37,7 @@ class Configs(PushNotificationConfigStore):
         self, task_id: str, notification_config: TaskPushNotificationConfig, context: ServerCallContext
     ) -> TaskPushNotificationConfig:
         config = notification_config
-        with self._protocol_errors():
+        with self._protocol_errors(task_id, context):
             callback = await self._registry.put(
                 self._caller(context, config.tenant),
                 task_id,
@@ -46,11 +49,11 @@ class Configs(PushNotificationConfigStore):
                 version=version_of(context),
             )
         stored = await self._tasks.get(task_id, context)
-        self._sender.on_registered(task_id, stored.task if stored else None, context)
+        self._sender.tracker.on_registered(self._sender, task_id, stored.task if stored else None, context)
         return _config(callback)
 
     async def get_info(self, task_id: str, context: ServerCallContext) -> list[TaskPushNotificationConfig]:
-        with self._protocol_errors():
+        with self._protocol_errors(task_id, context):
             return [_config(callback) for callback in await self._registry.list(self._caller(context), task_id)]
 
     async def get_info_for_dispatch(self, task_id: str) -> list[TaskPushNotificationConfig]:
@@ -58,7 +61,7 @@ class Configs(PushNotificationConfigStore):
 
     async def delete_info(self, task_id: str, context: ServerCallContext, config_id: str | None = None) -> None:
         ids = [config.id for config in await self.get_info(task_id, context)] if config_id is None else [config_id]
-        with self._protocol_errors():
+        with self._protocol_errors(task_id, context):
             for each in ids:
                 await self._registry.delete(self._caller(context), task_id, each)
 
@@ -66,12 +69,15 @@ class Configs(PushNotificationConfigStore):
         return Caller(self._owner(context), tenant or context.tenant, context)
 
     @contextmanager
-    def _protocol_errors(self) -> Iterator[None]:
+    def _protocol_errors(self, task_id: str, context: ServerCallContext) -> Iterator[None]:
         if not self.is_open:
             raise InternalError("PushGuard is not running; use it in `async with`")
         try:
             yield
         except CallbackRejected as refusal:
+            if refusal.category is Outcome.NOT_AUTHORIZED and not is_creating(context, task_id):
+                named = f"Task {task_id} not found" if is_sending_a_message(context) else None
+                raise TaskNotFoundError(named) from None
             raise InvalidParamsError(f"Push notification config refused: {refusal}") from None
         except StoreUnavailable as outage:
             raise InternalError(str(outage)) from None

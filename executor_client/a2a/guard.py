@@ -3,19 +3,23 @@
 from contextlib import ExitStack
 from typing import Self, TypedDict
 
+from a2a.plugins import PluginManager, get_global
 from a2a.server.agent_execution import RequestContextBuilder, SimpleRequestContextBuilder
 from a2a.server.cluster import LegacyTaskStoreAdapter, VersionedTaskStore
 from a2a.server.owner_resolver import OwnerResolver, resolve_user_scope
-from a2a.server.tasks import PushNotificationConfigStore, PushNotificationSender, TaskStore
+from a2a.server.tasks import InMemoryTaskStore, PushNotificationConfigStore, PushNotificationSender, TaskStore
 
 from executor_client.a2a.access import Access, Authorize, MarkCreation
+from executor_client.a2a.composer import A2AComposer
 from executor_client.a2a.configs import Configs
+from executor_client.a2a.plugins import PushHooks
 from executor_client.a2a.redaction import redacting
 from executor_client.a2a.saves import watching
 from executor_client.a2a.sender import Sender
-from executor_client.client import CallbackClient
+from executor_client.a2a.snapshots import Snapshots
+from executor_client.engine import Engine
 from executor_client.limits import DRAIN_SECONDS, Limits
-from executor_client.report import Hook
+from executor_client.report import Hook, logger
 from executor_client.store import CallbackStore
 from executor_client.transport.network import Network
 from netpolicy.core.policy import Policy
@@ -33,7 +37,8 @@ class PushGuard:
         async with PushGuard(task_store) as guard:
             handler = DefaultRequestHandler(executor, task_store, card, **guard.handler_options)
 
-    `owner_resolver` and `request_context_builder` are the SDK's. The arguments after them are CallbackClient's.
+    `owner_resolver`, `request_context_builder` and `plugins` are the SDK's. The arguments after them are
+    CallbackClient's.
     """
 
     def __init__(
@@ -43,6 +48,7 @@ class PushGuard:
         authorize: Authorize | None = None,
         owner_resolver: OwnerResolver = resolve_user_scope,
         request_context_builder: RequestContextBuilder | None = None,
+        plugins: PluginManager | None = None,
         policy: Policy | None = None,
         limits: Limits | None = None,
         store: CallbackStore | None = None,
@@ -51,18 +57,20 @@ class PushGuard:
         network: Network | None = None,
     ) -> None:
         tasks = task_store if isinstance(task_store, VersionedTaskStore) else LegacyTaskStoreAdapter(task_store)
+        limits = Limits() if limits is None else limits
+        plugins = get_global() if plugins is None else plugins
         self._task_store = task_store
-        self._client = CallbackClient(
-            Access(tasks, authorize),
-            policy=policy,
-            limits=limits,
-            store=store,
-            on_report=on_report,
-            drain_seconds=drain_seconds,
-            network=network,
+        underlying = tasks.store if isinstance(tasks, LegacyTaskStoreAdapter) else tasks
+        self._may_miss_callbacks = store is None and not isinstance(underlying, InMemoryTaskStore)
+        # Guards that share a task store send to the same callbacks if they have one store, or each a shared one.
+        self._sender = Sender(owner_resolver, plugins, "shared" if store and store.shared else id(store or self))
+        hooks = PushHooks(plugins, limits.request_seconds)
+        composer = A2AComposer(self._sender, Snapshots(tasks), hooks, limits.payload_bytes)
+        self._engine = Engine(
+            Access(tasks, authorize), composer, policy, limits, store, on_report, drain_seconds, network
         )
-        self._sender = Sender(self._client)
-        self._configs = Configs(self._client.registry, tasks, self._sender, owner_resolver)
+        self._sender.dispatcher = self._engine.dispatcher
+        self._configs = Configs(self._engine.registry, tasks, self._sender, owner_resolver)
         self._installed = ExitStack()
         self.handler_options = HandlerOptions(
             push_config_store=self._configs,
@@ -71,10 +79,17 @@ class PushGuard:
         )
 
     async def __aenter__(self) -> Self:
-        await self._client.__aenter__()
+        await self._engine.open("PushGuard")
         self._installed.enter_context(redacting())
-        self._installed.enter_context(watching(self._task_store, self._sender.on_saved))
+        self._sender.tracker = self._installed.enter_context(watching(self._task_store, self._sender))
         self._configs.is_open = True
+        if self._may_miss_callbacks:
+            logger.warning(
+                "callbacks are kept in this process's memory, but tasks are in a %s. If other workers share it, a "
+                "callback misses the events of every worker but the one that took it: pass store=SqlStore(...). "
+                "If this is the only one, pass store=MemoryStore() to say so",
+                type(self._task_store).__name__,
+            )
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -82,12 +97,11 @@ class PushGuard:
 
     async def flush(self) -> None:
         """Wait until no event is queued."""
-        self._sender.hurry()
-        await self._client.flush()
+        self._sender.tracker.announce_all()
+        await self._engine.dispatcher.flush()
 
     async def aclose(self) -> int:
         """Deliver for up to `drain_seconds`, then report each event that is left, and return their number."""
         self._configs.is_open = False
         with self._installed:
-            self._sender.close()
-            return await self._client.aclose()
+            return await self._engine.aclose(lambda: self._sender.tracker.on_closing(self._sender))

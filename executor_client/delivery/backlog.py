@@ -1,84 +1,228 @@
-"""The events that wait, and the bounds on them.
+"""The events that wait in memory, and the bounds on them.
 
-Invariants: a queue keeps its order. Room is made by dropping the oldest progress event on which no work has begun.
-A final event is dropped only beyond MAX_FINAL_BYTES. An event that waits in several queues counts once.
+Every waiting event is in a Backlog: its task's inbox, or a callback's queue. A task's backlogs charge one Account, and
+the Budget sums the accounts by caller. Bytes are either spare or kept. Spare bytes can be let go without losing an end
+or an interruption, and are bounded by `queue_bytes`. Both together are bounded by MAX_FINAL_BYTES. Over either bound,
+the caller that holds the most pays, from its task that holds the most.
+
+Letting go is not always losing. Recoverable events give way to a placeholder, for which the task is later read from
+the task store. Any other event is dropped, oldest first, and reported.
+
+Invariants: a backlog keeps its order. An event that waits in several backlogs counts once. One that is being sent
+stays.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Callable
+import heapq
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
-from executor_client.limits import MAX_FINAL_BYTES, Limits
+from executor_client.delivery.events import CallerId, Event
+from executor_client.limits import KIB, MAX_FINAL_BYTES, Limits
 from executor_client.store import Key
 
-_ENTRY_BYTES = 256  # our own bookkeeping, so that empty events are bounded too
+# Our own bookkeeping, so that empty events are bounded too.
+_EVENT_BYTES = 192
+_BACKLOG_BYTES = 1280
 
-Render = Callable[[str], bytes]
-"""Gives an event's body for a protocol version."""
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Event:
-    render: Render
-    size: int
-    final: bool
-    entries: int = 0
+_SMALL_BYTES = 4 * KIB  # a kept event up to this size never gives way to a placeholder
+_CROWDED = 3 / 4  # of a bound: from here on, receivers catch up and publishers wait
+_AFTER_SHEDDING = 15 / 16  # of a bound, so that the search for who pays is not repeated for each event
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Queue:
-    key: Key
-    """The callback that it waits for, or just the task."""
-    entries: deque["Entry"] = field(default_factory=deque)
+class _Holdings:
+    """One caller's."""
+
+    spare: int = 0
+    total: int = 0
+    accounts: set["Account"] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Entry:
-    queue: Queue
-    event: Event
-    attempts: int = 0
-    delivery_id: bytes = b""
+class Account:
+    """One task's."""
+
+    caller: CallerId
+    spare: int = 0
+    total: int = 0
+    backlogs: tuple["Backlog", ...] = ()
 
 
 class Backlog:
-    def __init__(self, limits: Limits, on_drop: Callable[[Entry], None]) -> None:
-        self._limits = limits
-        self._on_drop = on_drop
-        self._bytes = 0
-        self._droppable: OrderedDict[Entry, None] = OrderedDict()
+    __slots__ = ("_account", "_budget", "dropped", "events", "in_use", "key")
 
-    def add(self, queue: Queue, event: Event) -> None:
-        entry = Entry(queue, event)
-        queue.entries.append(entry)
-        self._bytes += _ENTRY_BYTES + (0 if event.entries else event.size)
-        event.entries += 1
-        if not event.final:
-            if event.size > self._limits.queue_bytes:  # dropping all the others would not make room for it
-                return self._drop(entry)
-            self._droppable[entry] = None
+    def __init__(self, key: Key, account: Account, budget: "Budget") -> None:
+        self.key = key
+        self.events: dict[int, Event] = {}
+        self.in_use: Container[int] = ()
+        self.dropped = 0
+        self._account = account
+        self._budget = budget
 
-        if len(queue.entries) > self._limits.queue_events and (
-            oldest := next((each for each in queue.entries if each in self._droppable), None)
-        ):
+    def add(self, event: Event) -> None:
+        """The bounds on bytes are left to `Budget.enforce`."""
+        if event.id in self.events:
+            return
+        if not self.events:
+            self._account.backlogs += (self,)
+            self._budget.charge(self._account, 0, _BACKLOG_BYTES)
+        self._count(event, +1)
+        self.events[event.id] = event
+        if len(self.events) > self._budget.limits.queue_events:
+            self._let_oldest_go()
+
+    def remove(self, ids: Iterable[int]) -> list[Event]:
+        removed = []
+        for event_id in ids:
+            if event := self.events.pop(event_id, None):
+                self._count(event, -1)
+                removed.append(event)
+        if removed and not self.events:
+            self.events = {}  # an emptied dict keeps its size
+            self._account.backlogs = tuple(each for each in self._account.backlogs if each is not self)
+            self._budget.charge(self._account, 0, -_BACKLOG_BYTES)
+        return removed
+
+    def shed_spare(self) -> bool:
+        """Let the least needed thing go. False if nothing spare is left."""
+        last = self.events[next(reversed(self.events))]
+        if last.task:
+            self._replace(last._replace(task=b""))
+            return True
+        if self._let_oldest_go():
+            return True
+        if large := next((e for e in self.events.values() if _spare_bytes(e) and e.id not in self.in_use), None):
+            self._replace(large.as_placeholder())
+        return large is not None
+
+    def shed_anything(self) -> bool:
+        if self.shed_spare():
+            return True
+        if oldest := next((event for event in self.events.values() if event.id not in self.in_use), None):
             self._drop(oldest)
-        while self._bytes > self._limits.queue_bytes and self._droppable:
-            self._drop(next(iter(self._droppable)))
-        if event.final and self._bytes > MAX_FINAL_BYTES:
-            self._drop(entry)
-        return None
+        return oldest is not None
 
-    def begin(self, queue: Queue) -> Entry:
-        """The queue's first entry, which now stays until it is removed."""
-        entry = queue.entries[0]
-        self._droppable.pop(entry, None)
-        return entry
+    def _let_oldest_go(self) -> bool:
+        progress = (event for event in self.events.values() if not event.is_kept and event.id not in self.in_use)
+        earlier = []
+        for oldest in progress:
+            if not oldest.is_placeholder:
+                break
+            earlier.append(oldest)
+        else:
+            return False
+        if not oldest.recoverable:
+            self._drop(oldest)
+            return True
+        going = [*earlier, oldest, *(event for event in progress if event.recoverable)]
+        self._replace(going.pop().as_placeholder())
+        self.remove([event.id for event in going])
+        return True
 
-    def remove(self, entry: Entry) -> None:
-        entry.queue.entries.remove(entry)
-        self._droppable.pop(entry, None)
-        entry.event.entries -= 1
-        self._bytes -= _ENTRY_BYTES + (0 if entry.event.entries else entry.event.size)
+    def _drop(self, event: Event) -> None:
+        self.remove([event.id])
+        self.dropped += 1
+        self._budget.on_drop(self.key, event)
 
-    def _drop(self, entry: Entry) -> None:
-        self.remove(entry)
-        self._on_drop(entry)
+    def _replace(self, event: Event) -> None:
+        self._count(self.events[event.id], -1)
+        self._count(event, +1)
+        self.events[event.id] = event
+
+    def _count(self, event: Event, sign: int) -> None:
+        """Called before the event is added, or as it leaves."""
+        account = self._account
+        is_shared = len(account.backlogs) > 1 and any(
+            other is not self and other.events.get(event.id) is event for other in account.backlogs
+        )
+        spare, total = (0, 0) if is_shared else (_spare_bytes(event), event.size + len(event.task))
+        if not event.is_kept and not event.is_placeholder:
+            spare += _EVENT_BYTES
+        self._budget.events += sign
+        self._budget.charge(account, sign * spare, sign * (total + _EVENT_BYTES))
+
+
+def _spare_bytes(event: Event) -> int:
+    if not event.is_kept or (event.recoverable and event.size > _SMALL_BYTES):
+        return event.size + len(event.task)
+    return len(event.task)
+
+
+class Budget:
+    def __init__(self, limits: Limits, on_drop: Callable[[Key, Event], None]) -> None:
+        self.limits = limits
+        self.on_drop = on_drop
+        self.events = self.spare = self.total = 0
+        self._callers: dict[CallerId, _Holdings] = {}
+
+    def charge(self, account: Account, spare: int, total: int) -> None:
+        holdings = self._callers.get(account.caller) or self._callers.setdefault(account.caller, _Holdings())
+        for each in (self, holdings, account):
+            each.spare += spare
+            each.total += total
+        if account.total:
+            holdings.accounts.add(account)
+        else:
+            holdings.accounts.discard(account)
+            if not holdings.accounts:
+                del self._callers[account.caller]
+
+    def transfer(self, account: Account, caller: CallerId) -> None:
+        if caller != account.caller:
+            spare, total = account.spare, account.total
+            self.charge(account, -spare, -total)
+            account.caller = caller
+            self.charge(account, spare, total)
+
+    def enforce(self) -> None:
+        if self.spare > self.limits.queue_bytes:
+            self._shed(lambda each: each.spare, self.limits.queue_bytes, Backlog.shed_spare)
+        if self.total > MAX_FINAL_BYTES:
+            self._shed(lambda each: each.total, MAX_FINAL_BYTES, Backlog.shed_anything)
+
+    def is_long(self, backlog: Backlog) -> bool:
+        return len(backlog.events) >= self.limits.queue_events * _CROWDED
+
+    def is_short(self) -> bool:
+        return self.spare >= self.limits.queue_bytes * _CROWDED
+
+    def is_heavy(self, account: Account) -> bool:
+        """Whether memory is short, and both the task and its caller hold at least their share of it."""
+        if not self.is_short() or not account.spare:
+            return False
+        crowded = self.limits.queue_bytes * _CROWDED
+        holdings = self._callers[account.caller]
+        return holdings.spare * len(self._callers) >= crowded and (
+            account.spare * len(holdings.accounts) >= holdings.spare
+        )
+
+    def would_cost(self, caller: CallerId, size: int, *, kept: bool) -> bool:
+        """Whether an event of this size would pass a bound, with this caller over its share."""
+        if not (holdings := self._callers.get(caller)):
+            return False
+        size += _EVENT_BYTES + _BACKLOG_BYTES
+        bounds = [(self.total, holdings.total, MAX_FINAL_BYTES)]
+        if not kept:
+            bounds.append((self.spare, holdings.spare, self.limits.queue_bytes))
+        return any(
+            own and used + size > bound * _AFTER_SHEDDING and (own + size) * len(self._callers) > bound * _CROWDED
+            for used, own, bound in bounds
+        )
+
+    def _shed(
+        self, held: Callable[["Budget | _Holdings | Account"], int], bound: int, shed: Callable[[Backlog], bool]
+    ) -> None:
+        callers = [(-held(holdings), id(holdings), holdings) for holdings in self._callers.values() if held(holdings)]
+        heapq.heapify(callers)
+        accounts_of: dict[_Holdings, list[tuple[int, int, Account]]] = {}
+        while callers and held(self) > bound * _AFTER_SHEDDING:
+            *_, holdings = heapq.heappop(callers)
+            if (accounts := accounts_of.get(holdings)) is None:
+                accounts = accounts_of[holdings] = sorted((-held(a), id(a), a) for a in holdings.accounts if held(a))
+            if not accounts:
+                continue
+            *_, account = heapq.heappop(accounts)
+            longest_first = sorted(account.backlogs, key=lambda backlog: -len(backlog.events))
+            if any(map(shed, longest_first)) and held(account):
+                heapq.heappush(accounts, (-held(account), id(account), account))
+            heapq.heappush(callers, (-held(holdings), id(holdings), holdings))

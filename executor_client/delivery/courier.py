@@ -1,27 +1,59 @@
-"""Empties one callback's queue, an event at a time.
+"""Empties the outbox, a request at a time for each callback.
 
-Invariants: a slot is held for an attempt and never for a wait. Inside the slot the callback is read from the store
-and judged again, so a delete or an update on any replica counts from the next attempt. A store outage uses up
-no attempt. Every event that leaves the queue is reported.
+A callback that is owed something has a Lane, which waits for a slot, takes one turn in it, and waits again. A turn
+reads what is owed, has it composed into a request, makes one attempt and records the result. A receiver is behind when
+its oldest event has waited for a few seconds, or memory is short. The composer is then asked to catch up.
+
+Invariants: a slot is held for a turn and never for a pause. In each turn the callback is read from the store and judged
+again, so a delete or an update on any replica counts from the next attempt. A store outage uses up no attempt. A
+delivery id always names the same contents. Every event that is lost is reported.
 """
 
 import asyncio
+import contextvars
 import secrets
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 
 from executor_client.current_policy import CurrentPolicy
 from executor_client.delivery import retry
-from executor_client.delivery.backlog import Backlog, Entry, Queue
+from executor_client.delivery.composer import Composer, Parcel
+from executor_client.delivery.events import Event, Kind
+from executor_client.delivery.line import Claim, TaskUsage
+from executor_client.delivery.outbox import Delivery, Outbox, Owed, Progress
 from executor_client.delivery.slots import Slots
-from executor_client.headers import DELIVERY_ID, secret_headers
+from executor_client.headers import DELIVERY_ID, SEQUENCE, Headers, secret_headers
 from executor_client.limits import Limits
 from executor_client.outcome import AttemptFailed, Outcome
 from executor_client.report import Report, Reporter, Stage, log_bug
-from executor_client.store import Callback, CallbackStore, StoreUnavailable
+from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport, Reply
-from netpolicy.core.verdict import CallbackRejected, check_url, parse_url
+from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_url, parse_url
+
+BEHIND_SECONDS = 5
+_BEHIND_SECONDS_WHEN_PRESSED = 1  # when slots are short, or in a drain
+_FEW_EVENTS = 8  # an end that is no further back than this gets a head start
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Lane(Claim):
+    key: Key
+    url: str
+    """The callback's when it was last read."""
+    has_more: bool = True
+    pause: asyncio.TimerHandle | None = None
+    request_seconds: float | None = None
+    """Of this turn's request."""
+    request_started: float | None = None
+    """Of the request that is under way."""
+    moved_at: float
+    """When the receiver last took something, or the lane began."""
+    is_failing: bool = False
+    """The last attempt failed."""
+    is_stuck: bool = False
+    """Since the receiver last took something, an attempt has timed out, an event was lost, or the store was down."""
 
 
 @dataclass(repr=False)
@@ -29,57 +61,175 @@ class Courier:
     policy: CurrentPolicy
     limits: Limits
     store: CallbackStore
+    outbox: Outbox
+    composer: Composer
     transport: PinnedTransport
-    backlog: Backlog
-    slots: Slots
     report: Reporter
+    is_crowded: Callable[[Key], bool]
+    after_turn: Callable[[Lane], None]
+    """The lane is over if it has no more."""
 
-    async def run(self, queue: Queue, url: str, task_slots: asyncio.Semaphore) -> None:
-        """`url` is the callback's when it was last read. It decides only whose turn to wait for."""
-        host, clock = _host(url), asyncio.get_running_loop().time
-        while queue.entries:
-            async with task_slots:
-                slot, seconds, pause = await self.slots.acquire(host), None, 0.0
-                try:
-                    callback = await self.store.get(queue.key)
-                    if callback is None:
-                        self.abandon(queue, Outcome.DELETED)
-                    elif callback.url == url and queue.entries:
-                        started = clock()
-                        pause = await self._attempt(callback, self.backlog.begin(queue))
-                        seconds = clock() - started
-                except StoreUnavailable:
-                    self.report(Report("retry", Outcome.STORE_UNAVAILABLE, queue.key.task_id, queue.key.config_id))
-                    callback, pause = None, retry.pause(self.limits, 1)
-                finally:
-                    self.slots.release(host, slot, seconds)
-            if callback and callback.url != url:
-                url, host = callback.url, _host(callback.url)
+    def __post_init__(self) -> None:
+        self.slots: Slots[Lane] = Slots(self.limits.concurrency, self._start)
+        self._ready: list[Lane] = []
+        self._workers: set[asyncio.Task[None]] = set()
+        self._workers_looking = 0
+        self._is_closed = False
+
+    def open_lane(self, callback: Callback, task: TaskUsage, *, urgent: bool) -> Lane:
+        key, now = callback.key, asyncio.get_running_loop().time()
+        lane = Lane(
+            (key.owner, key.instance), _host(callback.url), task, urgent, key=key, url=callback.url, moved_at=now
+        )
+        lane.is_last_attempt = self.limits.attempts == 1
+        self.slots.claim(lane)
+        return lane
+
+    async def aclose(self, lanes: Sequence[Lane]) -> None:
+        self._is_closed = True
+        self.slots.close()
+        for lane in lanes:
+            if lane.pause:
+                lane.pause.cancel()
+        for worker in self._workers:
+            worker.cancel()
+        if self._workers:
+            await asyncio.wait(self._workers)
+
+    async def abandon(self, key: Key, outcome: Outcome) -> int:
+        """Report all that the callback is owed as lost, and say how many events that is."""
+        owed = await self.outbox.read(key)
+        events = await self.outbox.remove(key)
+        tried = owed.progress.open
+        for event in events:
+            attempts = tried.attempts if tried and event.id in tried.contents.event_ids else 0
+            self._report("delivery", outcome, key, event, attempts)
+        return len(events)
+
+    def _start(self, lane: Lane) -> None:
+        self._ready.append(lane)
+        if self._workers_looking:
+            self._workers_looking -= 1
+            return
+        # In a context of its own, so that the worker is no part of the request or the span that happened to start it.
+        worker = asyncio.create_task(self._work(), context=contextvars.Context())
+        self._workers.add(worker)
+        worker.add_done_callback(self._workers.discard)
+
+    async def _work(self) -> None:
+        """Take a turn, and then the next for as long as releasing a slot grants one."""
+        loop = asyncio.get_running_loop()
+        while True:
+            lane = self._ready.pop(0)
+            pause = await self._turn(lane)
+            if self._is_closed:
+                return
             if pause:
-                await asyncio.sleep(pause)
+                lane.has_more = True
+                lane.pause = loop.call_later(pause, self.slots.claim, lane)
+            self._workers_looking = 1
+            self.slots.release(lane, lane.request_seconds, again=lane.has_more and not pause)
+            found_nothing, self._workers_looking = self._workers_looking, 0
+            had_request = lane.request_seconds is not None
+            self.after_turn(lane)
+            if found_nothing:
+                return
+            if not had_request or lane.is_failing:
+                await asyncio.sleep(0)  # such a turn may never have waited for anything
 
-    def abandon(self, queue: Queue, outcome: Outcome) -> None:
-        while queue.entries:
-            self.backlog.remove(entry := queue.entries[0])
-            self._report("delivery", outcome, entry)
-
-    async def _attempt(self, callback: Callback, entry: Entry) -> float:
-        """The seconds to wait before the queue's next attempt."""
-        category, reply = await self._send(callback, entry)
-        if category in retry.TRANSIENT and entry.attempts < self.limits.attempts:
-            self._report("retry", category, entry, reply)
-            return retry.pause(self.limits, entry.attempts, reply.retry_after if reply else None)
-        self.backlog.remove(entry)
-        self._report("delivery", category, entry, reply)
+    async def _turn(self, lane: Lane) -> float:
+        """The seconds to pause before the lane's next turn."""
+        lane.has_more, lane.request_seconds, lane.pause = False, None, None
+        try:
+            callback = await self.store.get(lane.key)
+            if callback is None:
+                await self.abandon(lane.key, Outcome.DELETED)
+            elif callback.url != lane.url:  # the slot was granted for another host
+                lane.url, lane.host, lane.has_more = callback.url, _host(callback.url), True
+            elif (owed := await self.outbox.read(lane.key)).events:
+                return await self._deliver(lane, callback, owed)
+        except StoreUnavailable:
+            lane.is_stuck = True
+            self.report(Report("retry", Outcome.STORE_UNAVAILABLE, lane.key.task_id, lane.key.config_id))
+            return retry.pause(self.limits, 1)
+        except Exception as error:
+            log_bug("a callback's turn", error)
+            with suppress(StoreUnavailable):
+                await self.abandon(lane.key, Outcome.INTERNAL_ERROR)
         return 0
 
-    async def _send(self, callback: Callback, entry: Entry) -> tuple[StrEnum, Reply | None]:
-        entry.attempts += 1
-        entry.delivery_id = entry.delivery_id or secrets.token_hex(16).encode()
+    async def _deliver(self, lane: Lane, callback: Callback, owed: Owed) -> float:
+        parcel, delivery = await self._compose(lane, callback, owed)
+        if parcel.body is None:
+            progress = Progress(owed.progress.deliveries + bool(parcel.left_out), None, parcel.receiver)
+            done = await self._settle(lane, owed, progress, parcel.contents.event_ids)
+            if parcel.left_out:
+                self._report_lost(parcel.left_out, lane.key, done)
+            return 0
+
+        progress = Progress(owed.progress.deliveries + (delivery.attempts == 1), delivery, parcel.receiver)
+        await self.outbox.begin(lane.key, progress)
+        category, reply = await self._attempt(lane, callback, parcel, delivery)
+        status = reply.status if reply else None
+        lane.is_failing = category in retry.TRANSIENT
+        lane.is_stuck |= category is Outcome.TIMEOUT
+        if lane.is_failing and delivery.attempts < self.limits.attempts:
+            await self._settle(lane, owed, progress, ())
+            self._report("retry", category, lane.key, _last_of(parcel, owed), delivery.attempts, status)
+            return retry.pause(self.limits, delivery.attempts, reply.retry_after if reply else None)
+
+        verdict = self.composer.conclude(parcel, category, status)
+        unnumbered = category is Outcome.SKIPPED and delivery.attempts == 1
+        progress = Progress(progress.deliveries - unnumbered, None, verdict.receiver)
+        done = await self._settle(lane, owed, progress, () if verdict.send_differently else parcel.contents.event_ids)
+        if verdict.send_differently:
+            self._report("retry", category, lane.key, _last_of(parcel, owed), delivery.attempts, status)
+        elif category in (Outcome.DELIVERED, Outcome.SKIPPED):
+            lane.moved_at, lane.is_stuck = asyncio.get_running_loop().time(), False
+            if parcel.left_out:
+                self._report("delivery", parcel.left_out, lane.key, None)
+            if done and category is Outcome.DELIVERED:
+                self.report.delay(lane.moved_at - done[0].published_at)
+            self._report(
+                "delivery", category, lane.key, done[-1] if done else None, delivery.attempts, status, len(done)
+            )
+        else:
+            lane.is_stuck |= lane.is_failing
+            self._report_lost(category, lane.key, done, delivery.attempts, status)
+        return 0
+
+    async def _compose(self, lane: Lane, callback: Callback, owed: Owed) -> tuple[Parcel, Delivery]:
+        """The open delivery again if that is still possible, or else a new one."""
+        events, (deliveries, tried, receiver), dropped = owed
+        catching_up = self._is_behind(lane, events)
+        if tried and (ids := set(tried.contents.event_ids)):
+            same = [event for event in events if event.id in ids]
+            if len(same) == len(ids):
+                events, catching_up = same, tried.catching_up
+        parcel = await self.composer.compose(callback, events, receiver, catching_up=catching_up)
+        if tried and tried.contents == parcel.contents:
+            return parcel, tried._replace(attempts=tried.attempts + 1)
+        return parcel, Delivery(secrets.token_hex(16), deliveries + dropped + 1, parcel.contents, catching_up, 1)
+
+    def _is_behind(self, lane: Lane, events: Sequence[Event]) -> bool:
+        if len(events) == 1:
+            return False
+        waited = asyncio.get_running_loop().time() - events[0].published_at
+        if self.slots.is_draining:
+            pace = self.slots.last_seconds(lane) or 0
+            return waited + pace * len(events) > _BEHIND_SECONDS_WHEN_PRESSED
+        patience = _BEHIND_SECONDS_WHEN_PRESSED if self.slots.has_waiting(lane.caller) else BEHIND_SECONDS
+        return waited > patience or self.is_crowded(lane.key)
+
+    async def _attempt(
+        self, lane: Lane, callback: Callback, parcel: Parcel, delivery: Delivery
+    ) -> tuple[StrEnum, Reply | None]:
+        ours = [(DELIVERY_ID, delivery.id.encode()), (SEQUENCE, b"%d" % delivery.sequence)]
         try:
             url = check_url(callback.url, self.policy())
-            headers = [(DELIVERY_ID, entry.delivery_id), *secret_headers(callback)]
-            reply = await self.transport.post(url, headers, entry.event.render(callback.version))
+            reply = await self.composer.send(
+                callback, parcel, secret_headers(callback), lambda more, body: self._post(lane, url, ours + more, body)
+            )
         except CallbackRejected as denial:
             return denial.category, None
         except AttemptFailed as failure:
@@ -89,11 +239,55 @@ class Courier:
             return Outcome.INTERNAL_ERROR, None
         return retry.outcome_of(reply.status), reply
 
-    def _report(self, stage: Stage, category: StrEnum, entry: Entry, reply: Reply | None = None) -> None:
-        key = entry.queue.key
-        self.report(
-            Report(stage, category, key.task_id, key.config_id, entry.attempts, reply.status if reply else None)
-        )
+    async def _post(self, lane: Lane, url: CallbackUrl, headers: Headers, body: bytes) -> Reply:
+        clock = asyncio.get_running_loop().time
+        lane.request_started = started = clock()
+        try:
+            async with asyncio.timeout(None) as deadline:
+                lane.cut_short = lambda: deadline.reschedule(0)
+                return await self.transport.post(url, headers, body)
+        except TimeoutError:
+            raise AttemptFailed(Outcome.TIMEOUT) from None
+        finally:
+            lane.cut_short, lane.request_started, lane.request_seconds = None, None, clock() - started
+
+    async def _settle(self, lane: Lane, owed: Owed, progress: Progress, ids: Sequence[int]) -> Sequence[Event]:
+        done = await self.outbox.settle(lane.key, progress, ids)
+        left = len(owed.events) - sum(event.id <= owed.events[-1].id for event in done)
+        if not lane.has_more:  # or else events came during the turn, and brought their own urgency
+            lane.urgent = 0 < left <= _FEW_EVENTS and owed.events[-1].is_kept
+        elif left > _FEW_EVENTS or any(event.is_kept for event in done):
+            lane.urgent = False
+        lane.has_more |= left > 0
+        lane.is_last_attempt = (progress.open.attempts if progress.open else 0) + 1 >= self.limits.attempts
+        return done
+
+    def _report_lost(
+        self, category: StrEnum, key: Key, events: Sequence[Event], attempts: int = 0, status: int | None = None
+    ) -> None:
+        for event in events:
+            self._report("delivery", category, key, event, attempts, status)
+        if not events:
+            self._report("delivery", category, key, None, attempts, status)
+
+    def _report(
+        self,
+        stage: Stage,
+        category: StrEnum,
+        key: Key,
+        event: Event | None,
+        attempts: int = 0,
+        status: int | None = None,
+        events: int = 1,
+    ) -> None:
+        """No event means content that was read from the task store."""
+        kind, last = (event.kind, event.final) if event else (Kind.ARTIFACT, False)
+        self.report(Report(stage, category, key.task_id, key.config_id, attempts, status, kind, last, events))
+
+
+def _last_of(parcel: Parcel, owed: Owed) -> Event | None:
+    last = max(parcel.contents.event_ids, default=None)
+    return next((event for event in owed.events if event.id == last), None)
 
 
 def _host(url: str) -> str:

@@ -1,154 +1,381 @@
-"""Takes a task's events, and hands each to the queues of the task's callbacks.
+"""Takes a task's events, and puts each in the outbox of the task's callbacks.
 
-Invariants: publishing does no I/O. An event waits in its task's inbox until the store says who gets it, so an outage
-neither loses nor reorders it. A queue has a worker exactly while it is listed under its task. A task's callbacks are
-finished only after it has ended and all its queues are empty.
+Publishing only adds the event to its task's inbox. A reader then asks the store who is registered, and moves the inbox
+to the outbox, where the `courier` takes over. A task that had no callback is asked about at most once a second, unless
+it ends or gets one. Once a task has ended and everything is out, a reader finishes its callbacks in the store.
+
+Invariants: publishing does no I/O. A store outage reorders nothing. An event reaches every callback that was registered
+before it. A task is in `_busy` exactly while it has an event waiting, a lane or a call to the store ahead.
 """
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import TypeVar
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from executor_client.current_policy import CurrentPolicy
 from executor_client.delivery import retry
-from executor_client.delivery.backlog import Backlog, Entry, Event, Queue, Render
-from executor_client.delivery.courier import Courier
-from executor_client.delivery.slots import Slots
-from executor_client.limits import CONCURRENCY_PER_TASK, Limits
+from executor_client.delivery.backlog import Account, Backlog, Budget
+from executor_client.delivery.backpressure import Backpressure
+from executor_client.delivery.composer import Composer
+from executor_client.delivery.courier import Courier, Lane
+from executor_client.delivery.events import CallerId, Event, Kind, placeholder
+from executor_client.delivery.outbox import MemoryOutbox, Outbox
+from executor_client.delivery.task import Render, TaskDelivery
+from executor_client.limits import IDLE_TASKS, KIB, Limits
 from executor_client.outcome import Outcome
 from executor_client.report import Report, Reporter, log_bug
 from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport
 
-T = TypeVar("T")
-
-
-@dataclass(slots=True, repr=False)
-class _Task:
-    id: str
-    ended: bool = False
-    queues: dict[Key | None, Queue] = field(default_factory=dict)
-    """By callback. The inbox is under None."""
-    slots: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, CONCURRENCY_PER_TASK))
+_READERS = 256
+_UNWATCHED_SECONDS = 1
+_UNWATCHED_BYTES = 256 * KIB  # an inbox that holds more does not wait out the second
+_NOBODY = ("", "")
 
 
 class Dispatcher:
     def __init__(
-        self, policy: CurrentPolicy, limits: Limits, store: CallbackStore, transport: PinnedTransport, report: Reporter
+        self,
+        policy: CurrentPolicy,
+        limits: Limits,
+        store: CallbackStore,
+        composer: Composer,
+        transport: PinnedTransport,
+        report: Reporter,
     ) -> None:
         self._limits = limits
         self._store = store
+        self._composer = composer
         self._report = report
-        self._backlog = Backlog(limits, self._overflowed)
-        self._courier = Courier(policy, limits, store, transport, self._backlog, Slots(limits.concurrency), report)
-        self._tasks: dict[str, _Task] = {}
-        self._workers: set[asyncio.Task[None]] = set()
-        self._closed = False
+        self.budget = Budget(limits, self._on_drop)
+        self._outbox: Outbox = MemoryOutbox(lambda key: Backlog(key, self._busy[key.task_id].account, self.budget))
+        self._courier = Courier(
+            policy, limits, store, self._outbox, composer, transport, report, self._is_crowded, self._after_turn
+        )
+        self._backpressure = Backpressure(self.budget, self._courier.slots)
+        self._busy: dict[str, TaskDelivery] = {}
+        self._idle: OrderedDict[str, TaskDelivery] = OrderedDict()
+        self._forgotten: list[Key] = []
+        self._for_the_store: deque[TaskDelivery] = deque()
+        self._readers: set[asyncio.Task[None]] = set()
+        self._readers_running = self._readers_starting = 0
+        self._flushes: list[asyncio.Future[None]] = []
+        self._last_delivery = float("-inf")
+        self._is_closed = False
 
-    def publish(self, task_id: str, render: Render, size: int, *, final: bool) -> None:
-        """`size` is the memory that `render` holds on to."""
-        if self._closed:
-            self._report(Report("delivery", Outcome.SHUTDOWN, task_id, ""))
-        else:
-            self._backlog.add(self._inbox(task_id, ended=final), Event(render, size, final))
+    def publish(
+        self,
+        task_id: str,
+        event: Event,
+        payer: Callable[[], CallerId | None] | None = None,
+        render: Render | None = None,
+    ) -> bool:
+        """`payer` is asked whose task it is, if no callback has told yet. True if there is now work to let run."""
+        if self._is_closed:
+            self._report_loss(Outcome.SHUTDOWN, Key(task_id, ""), event)
+            self._composer.on_idle(task_id)
+            return False
+        task = self._busy.get(task_id) or self._wake(task_id, payer)
+        task.has_ended |= event.final
+        if render:
+            task.renders = task.renders or {}
+            task.renders[event.id] = render
+        task.inbox.add(event)
+        self.budget.enforce()
+        if task.may_have_callbacks or event.is_kept or self._flushes or not self._can_put_off(task):
+            self._ask_store(task)
+        elif not task.timer and not task.needs_store:
+            loop = asyncio.get_running_loop()
+            task.timer = loop.call_at(task.next_read, self._ask_store, task, context=contextvars.Context())
+        return task.needs_store
 
     def end(self, task_id: str) -> None:
         """For a task that ends without a final event."""
-        if not self._closed:
-            self._inbox(task_id, ended=True)
+        if not self._is_closed:
+            task = self._busy.get(task_id) or self._wake(task_id, None)
+            task.has_ended = task.may_have_callbacks = True
+            self._ask_store(task)
+
+    def on_registered(self, key: Key, after_event: int | None) -> None:
+        """`after_event` is an id from just before a new callback was stored."""
+        if not (task := self._busy.get(key.task_id) or self._idle.get(key.task_id)):
+            self._rest(task := self._new_task(key.task_id, (key.owner, key.instance)))
+        task.may_have_callbacks = True
+        if after_event and (task.inbox.events or key in task.callbacks):
+            task.registered_after = (task.registered_after or {}) | {key: after_event}
+        if task.inbox.events:
+            self._ask_store(task)
+
+    async def wait_for_receivers(self, task_id: str, *, patient: bool) -> None:
+        while (task := self._busy.get(task_id)) and self._backpressure.holds_back(task, patient=patient):
+            await self._backpressure.pause(task)
+
+    async def wait_for_room(self, task_id: str, size: int, *, final: bool) -> None:
+        """Until an event of this size can be published without pushing out another, or nothing moves any more."""
+        clock = asyncio.get_running_loop().time
+        started = clock()
+        while True:
+            await self.wait_for_receivers(task_id, patient=True)
+            task = self._busy.get(task_id) or self._idle.get(task_id)
+            if (
+                not self.budget.would_cost(task.account.caller if task else _NOBODY, size, kept=final)
+                or clock() - max(started, self._last_delivery) > self._limits.request_seconds
+                or (task and (task.is_store_down or any(lane.is_stuck for lane in task.lanes.values())))
+            ):
+                return
+            await self._backpressure.pause(task)
 
     async def flush(self) -> None:
-        while self._workers:
-            await asyncio.wait(self._workers)
+        while self._busy:
+            self._flushes.append(flushed := asyncio.get_running_loop().create_future())
+            try:
+                for task in [task for task in self._busy.values() if task.timer]:
+                    self._ask_store(task)
+                await flushed
+            finally:
+                self._flushes.remove(flushed)
 
-    async def aclose(self, seconds: float) -> int:
+    async def aclose(self, seconds: float, publish_the_rest: Callable[[], None]) -> int:
         """Deliver for this long. Report the events that are then left, and return their number."""
+        self._courier.slots.start_draining()
         try:
-            await asyncio.wait_for(self.flush(), seconds)
-        except TimeoutError:
-            pass
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while self._busy:
+                        await self.flush()
+                        publish_the_rest()
         finally:
-            self._closed = True
-            left = [queue for task in self._tasks.values() for queue in task.queues.values()]
-            number = sum(len(queue.entries) for queue in left)
-            for worker in self._workers:
-                worker.cancel()
-            for queue in left:
-                self._courier.abandon(queue, Outcome.SHUTDOWN)
-            self._tasks.clear()
-        await self.flush()
-        return number
+            publish_the_rest()
+            left = await self._abandon_all()
+        return left
 
-    def _inbox(self, task_id: str, *, ended: bool) -> Queue:
-        task = self._tasks.get(task_id) or self._tasks.setdefault(task_id, _Task(task_id))
-        task.ended |= ended
-        if None not in task.queues:
-            inbox = Queue(Key(task_id, ""))
-            self._start(task, None, inbox, partial(self._sort, task, inbox))
-        return task.queues[None]
+    async def _abandon_all(self) -> int:
+        self._is_closed, left = True, 0
+        for reader in self._readers:
+            reader.cancel()
+        await self._courier.aclose([lane for task in self._busy.values() for lane in task.lanes.values()])
+        if self._readers:
+            await asyncio.wait(self._readers)
+        for task in list(self._busy.values()):
+            if task.timer:
+                task.timer.cancel()
+            for key in task.lanes:
+                left += await self._courier.abandon(key, Outcome.SHUTDOWN)
+            left += self._abandon_inbox(task, Outcome.SHUTDOWN)
+            self._retire(task)
+        self._idle.clear()
+        return left
 
-    async def _sort(self, task: _Task, inbox: Queue) -> None:
-        while inbox.entries:
-            # Events that come during the read wait for the next, which sees whatever was registered before them.
-            batch = list(inbox.entries)
-            callbacks = await self._patiently(task, self._store.list)
-            for entry in batch:
-                if inbox.entries and inbox.entries[0] is entry:  # or else it has been dropped meanwhile
-                    self._backlog.remove(entry)
-                    for version in {callback.version for callback in callbacks}:
-                        self._hand_out(task, entry.event, [each for each in callbacks if each.version == version])
+    def _new_task(self, task_id: str, caller: CallerId | None) -> TaskDelivery:
+        account = Account(caller or _NOBODY)
+        return TaskDelivery(task_id, account, Backlog(Key(task_id, ""), account, self.budget))
 
-    def _hand_out(self, task: _Task, event: Event, callbacks: list[Callback]) -> None:
-        """Render the event once for these callbacks, which share a version."""
-        try:
-            body = event.render(callbacks[0].version)
-            problem = Outcome.PAYLOAD_TOO_LARGE if len(body) > self._limits.payload_bytes else None
-        except Exception as error:
-            log_bug("rendering an event", error)
-            body, problem = b"", Outcome.INTERNAL_ERROR
-        rendered = Event(lambda _: body, len(body), event.final)
-        for callback in callbacks:
-            if problem:
-                self._report(Report("delivery", problem, task.id, callback.key.config_id))
-                continue
-            if callback.key not in task.queues:
-                queue = Queue(callback.key)
-                self._start(task, callback.key, queue, partial(self._courier.run, queue, callback.url, task.slots))
-            self._backlog.add(task.queues[callback.key], rendered)
+    def _wake(self, task_id: str, payer: Callable[[], CallerId | None] | None) -> TaskDelivery:
+        task = self._idle.pop(task_id) if task_id in self._idle else self._new_task(task_id, payer() if payer else None)
+        self._busy[task_id] = task
+        return task
 
-    def _start(self, task: _Task, key: Key | None, queue: Queue, job: Callable[[], Awaitable[None]]) -> None:
-        task.queues[key] = queue
-        # In a context of its own, so that the worker is no part of the request or the span that happened to start it.
-        worker = asyncio.create_task(self._work(task, key, job), context=contextvars.Context())
-        self._workers.add(worker)
-        worker.add_done_callback(self._workers.discard)
+    def _rest(self, task: TaskDelivery) -> None:
+        self._idle[task.id] = task
+        if len(self._idle) > IDLE_TASKS:
+            self._forgotten += self._idle.popitem(last=False)[1].callbacks
 
-    async def _work(self, task: _Task, key: Key | None, job: Callable[[], Awaitable[None]]) -> None:
-        try:
-            await job()
-        except Exception as error:
-            log_bug("a queue's worker", error)
-            self._courier.abandon(task.queues[key], Outcome.INTERNAL_ERROR)
-        del task.queues[key]
-        if task.queues:
+    def _retire(self, task: TaskDelivery) -> None:
+        del self._busy[task.id]
+        self._composer.on_idle(task.id)
+        if not self._busy:
+            for flushed in self._flushes:
+                if not flushed.done():
+                    flushed.set_result(None)
+
+    def _can_put_off(self, task: TaskDelivery) -> bool:
+        return (
+            asyncio.get_running_loop().time() < task.next_read
+            and task.account.total < _UNWATCHED_BYTES
+            and not self.budget.is_long(task.inbox)
+            and not self.budget.is_short()
+        )
+
+    def _ask_store(self, task: TaskDelivery) -> None:
+        if task.timer:
+            task.timer.cancel()
+            task.timer = None
+        if task.needs_store or self._is_closed:
             return
-        del self._tasks[task.id]
-        if task.ended:
+        task.needs_store = True
+        self._for_the_store.append(task)
+        self._start_reader()
+
+    def _start_reader(self) -> None:
+        if not self._readers_starting and self._readers_running < _READERS:
+            self._readers_starting += 1
+            self._readers_running += 1
+            reader = asyncio.create_task(self._read(), context=contextvars.Context())
+            self._readers.add(reader)
+            reader.add_done_callback(self._readers.discard)
+
+    async def _read(self) -> None:
+        """Serve the line. If the store keeps this reader waiting, another takes the rest."""
+        self._readers_starting -= 1
+        try:
+            while self._for_the_store:
+                task = self._for_the_store.popleft()
+                if self._for_the_store:
+                    self._start_reader()
+                if await self._call_store(task):
+                    task.needs_store = False
+                    self._advance(task)
+                else:
+                    await asyncio.sleep(retry.pause(self._limits, 1))
+                    self._for_the_store.append(task)
+        finally:
+            self._readers_running -= 1
+
+    async def _call_store(self, task: TaskDelivery) -> bool:
+        """False if the store is down."""
+        try:
+            while self._forgotten:
+                await self._outbox.remove(self._forgotten.pop())
+            if task.inbox.events:
+                await self._empty_inbox(task)
+            if task.has_ended and not task.inbox.events and not task.lanes:
+                await self._finish(task)
+        except StoreUnavailable:
+            task.is_store_down = True
+            self._report(Report("retry", Outcome.STORE_UNAVAILABLE, task.id, ""))
+            return False
+        except Exception as error:
+            log_bug("a call to the store", error)
+            self._abandon_inbox(task, Outcome.INTERNAL_ERROR)
+            task.has_ended &= bool(task.lanes)
+        task.is_store_down = False
+        return True
+
+    async def _empty_inbox(self, task: TaskDelivery) -> None:
+        # Events that come during the read wait for the next, which sees whatever was registered before them.
+        last_id = next(reversed(task.inbox.events))
+        task.may_have_callbacks, expected = False, task.may_have_callbacks
+        try:
+            callbacks = await self._store.list(task.id)
+        except BaseException:
+            task.may_have_callbacks |= expected
+            raise
+        task.may_have_callbacks |= bool(callbacks)
+        task.next_read = asyncio.get_running_loop().time() + _UNWATCHED_SECONDS
+        events = [event for event in task.inbox.events.values() if event.id <= last_id]
+        ids = task.inbox.in_use = {event.id: None for event in events}
+        try:
+            await self._hand_out(task, events, callbacks)
+        finally:
+            task.inbox.in_use = ()
+        task.inbox.remove(ids)
+        task.inbox.dropped = 0
+        task.last_content = _last_content(events) or task.last_content
+        if task.renders:
+            task.renders = {each: render for each, render in task.renders.items() if each not in ids}
+        if task.registered_after and not task.inbox.events:
+            task.registered_after = None
+        self.budget.enforce()
+
+    async def _hand_out(self, task: TaskDelivery, events: list[Event], callbacks: Sequence[Callback]) -> None:
+        if task.callbacks and (keys := {callback.key for callback in callbacks}) != set(task.callbacks):
+            for deleted in [key for key in task.callbacks if key not in keys and key not in task.lanes]:
+                await self._outbox.remove(deleted)
+                task.callbacks = tuple(key for key in task.callbacks if key != deleted)
+        if callbacks and not task.callbacks:
+            self.budget.transfer(task.account, (callbacks[0].key.owner, callbacks[0].key.instance))
+        rendered: dict[str, list[tuple[Event, Outcome | None]]] = {}
+        for callback in callbacks:
+            key, dropped, theirs = callback.key, task.inbox.dropped, []
+            first_id = task.registered_after.get(key, 0) if task.registered_after else 0
+            is_new = key not in task.callbacks or (first_id and key not in task.lanes)
+            if key not in task.callbacks:
+                task.callbacks += (key,)
+            if is_new and (missed := _last_content([e for e in events if e.id < first_id]) or task.last_content):
+                theirs.append(placeholder(missed, asyncio.get_running_loop().time()))
+            if callback.version not in rendered:
+                rendered[callback.version] = [self._with_body(task, event, callback.version) for event in events]
+            for event, problem in rendered[callback.version]:
+                if problem:
+                    dropped += 1
+                    self._report_loss(problem, key, event)
+                elif event.id > first_id and not (event.maybe_repeated and callback.finished):
+                    theirs.append(event)
+                elif event.final:
+                    theirs.clear()  # not even a placeholder: its end was told before
+            await self._outbox.add(key, theirs, dropped=dropped, latest_only=self._composer.wants_latest_only(callback))
+            if theirs:
+                self._alert_courier(task, callback, urgent=theirs[-1].is_kept)
+
+    def _with_body(self, task: TaskDelivery, event: Event, version: str) -> tuple[Event, Outcome | None]:
+        if event.kind is not Kind.OPAQUE:
+            return event, None
+        if task.renders and event.id in task.renders:
             try:
-                await self._patiently(task, self._store.finish)
+                body = task.renders[event.id](version)
+                event = event._replace(body=body, size=len(body))
             except Exception as error:
-                log_bug("finishing a task", error)
+                log_bug("rendering an event", error)
+                return event, Outcome.INTERNAL_ERROR
+        return event, Outcome.PAYLOAD_TOO_LARGE if event.size > self._limits.payload_bytes else None
 
-    async def _patiently(self, task: _Task, call: Callable[[str], Awaitable[T]]) -> T:
-        while True:
-            try:
-                return await call(task.id)
-            except StoreUnavailable:
-                self._report(Report("retry", Outcome.STORE_UNAVAILABLE, task.id, ""))
-            await asyncio.sleep(retry.pause(self._limits, 1))
+    def _alert_courier(self, task: TaskDelivery, callback: Callback, *, urgent: bool) -> None:
+        if lane := task.lanes.get(callback.key):
+            lane.has_more = True
+            if urgent:
+                self._courier.slots.hasten(lane)
+        else:
+            task.lanes[callback.key] = self._courier.open_lane(callback, task.usage, urgent=urgent)
 
-    def _overflowed(self, entry: Entry) -> None:
-        self._report(Report("delivery", Outcome.OVERFLOW, entry.queue.key.task_id, entry.queue.key.config_id))
+    async def _finish(self, task: TaskDelivery) -> None:
+        if task.may_have_callbacks:
+            await self._store.finish(task.id)
+        if task.inbox.events:
+            return  # the task was taken up again meanwhile
+        for key in task.callbacks:
+            await self._outbox.remove(key)
+        task.callbacks, task.last_content, task.has_ended, task.is_finished = (), 0, False, True
+
+    def _after_turn(self, lane: Lane) -> None:
+        task = self._busy[lane.key.task_id]
+        self._last_delivery = max(self._last_delivery, lane.moved_at if lane.request_seconds is not None else 0)
+        if not lane.has_more:
+            del task.lanes[lane.key]
+        self._advance(task)
+
+    def _advance(self, task: TaskDelivery) -> None:
+        if task.moved:
+            task.moved.set()
+            task.moved = None
+        if task.needs_store or task.timer:
+            return
+        if task.inbox.events or (task.has_ended and not task.lanes):
+            self._ask_store(task)
+        elif not task.lanes:
+            self._retire(task)
+            if task.callbacks or not task.is_finished:
+                self._rest(task)
+
+    def _is_crowded(self, key: Key) -> bool:
+        account = self._busy[key.task_id].account
+        return self.budget.is_heavy(account) or any(b.key == key and self.budget.is_long(b) for b in account.backlogs)
+
+    def _abandon_inbox(self, task: TaskDelivery, outcome: Outcome) -> int:
+        events, task.renders = task.inbox.remove(list(task.inbox.events)), None
+        for event in events:
+            self._report_loss(outcome, task.inbox.key, event)
+        return len(events)
+
+    def _on_drop(self, key: Key, event: Event) -> None:
+        if (renders := self._busy[key.task_id].renders) and not key.config_id:
+            renders.pop(event.id, None)
+        self._report_loss(Outcome.OVERFLOW, key, event)
+
+    def _report_loss(self, outcome: Outcome, key: Key, event: Event) -> None:
+        self._report(Report("delivery", outcome, key.task_id, key.config_id, kind=event.kind, last=event.final))
+
+
+def _last_content(events: Sequence[Event]) -> int:
+    return next((event.id for event in reversed(events) if event.has_content and event.recoverable), 0)

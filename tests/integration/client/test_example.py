@@ -13,6 +13,7 @@ import httpx
 from tests.integration.client.lab import DNS, PRIVATE, URL, until
 from tests.lab.network import machine, within
 from tests.lab.receiver import no_content
+from tests.unit.client.workload import Receiver
 
 AGENT = Path(__file__).parents[3] / "examples/agent/agent.py"
 
@@ -56,7 +57,8 @@ async def test_the_agent_serves_both_families_and_drains_on_sigterm(lab, tmp_pat
     assert refused["error"]["code"] == -32602
     assert "(private)" in refused["error"]["message"]
     assert accepted["result"]["task"]["artifacts"][0]["parts"] == [{"text": "HELLO"}]
-    bodies = [json.loads(request.body) for request in lab.receiver.requests]
-    assert [next(iter(body)) for body in bodies] == ["task", "statusUpdate", "artifactUpdate", "statusUpdate"]
-    assert bodies[-1]["statusUpdate"]["status"]["state"] == "TASK_STATE_COMPLETED"
+    receiver = Receiver()
+    for request in lab.receiver.requests:  # which is behind or not, as the machine's speed has it
+        receiver.apply(json.loads(request.body))
+    assert (receiver.states[-1], receiver.task.artifacts[0].parts[0].text) == ("COMPLETED", "HELLO")
     assert "Traceback" not in log.read_text()

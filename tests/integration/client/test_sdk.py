@@ -14,6 +14,7 @@ from a2a.types import (
     ListTaskPushNotificationConfigsRequest,
     TaskPushNotificationConfig,
 )
+from a2a.utils import telemetry
 from a2a.utils.errors import InvalidParamsError
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
@@ -79,15 +80,15 @@ async def test_each_way_to_register_refuses_a_private_callback_and_delivers_a_pu
                 for r in lab.receiver.requests
             }
             assert sent == {(HOOKS, "SECRET1", "Bearer SECRET2")}
-            working, artifact, completed = (json.loads(request.body) for request in lab.receiver.requests[-3:])
+            *_, completed = bodies = [json.loads(request.body) for request in lab.receiver.requests]
             if binding[1] == "1.0":
+                working, artifact = bodies[-3:-1]
                 assert working["statusUpdate"]["status"]["state"] == "TASK_STATE_WORKING"
                 assert artifact["artifactUpdate"]["artifact"]["parts"] == [{"text": "result"}]
                 assert completed["statusUpdate"]["status"]["state"] == "TASK_STATE_COMPLETED"
             else:
-                states = [(body["kind"], body["status"]["state"]) for body in (working, artifact, completed)]
-                assert states == [("task", "working"), ("task", "working"), ("task", "completed")]
-                assert "artifacts" not in working
+                assert {body["kind"] for body in bodies} == {"task"}
+                assert [body for body in bodies if body["status"]["state"] == "completed"] == [completed]
                 assert [each["parts"] for each in completed["artifacts"]] == [[{"kind": "text", "text": "result"}]]
     assert "204" in await unguarded_post(PRIVATE, HOOKS)
 
@@ -125,6 +126,8 @@ async def test_no_record_or_span_of_the_sdk_holds_a_url_or_a_secret(lab, caplog,
     lab.names.records[INSIDE] = [PRIVATE]
     misshapen = {"url": [URL], "token": {"a": "SECRET1"}, "authentication": "SECRET2"}
     old_call = {"taskId": "1", "pushNotificationConfig": misshapen}
+    listed = {"url": URL, "authentication": [{"scheme": "Bearer", "credentials": "SECRET2"}]}
+    inline_config = {"configuration": {"taskPushNotificationConfig": listed, "pushNotification": listed}}
 
     async with serving() as agent, httpx.AsyncClient(base_url=agent.url) as http:
         for client in agent.clients.values():
@@ -138,15 +141,35 @@ async def test_no_record_or_span_of_the_sdk_holds_a_url_or_a_secret(lab, caplog,
             ("1.0", "/rpc", {"method": "CreateTaskPushNotificationConfig", "params": {"authentication": "SECRET2"}}),
             ("1.0", "/rpc", {"method": "CreateTaskPushNotificationConfig", "params": URL}),
             ("1.0", "/tasks/1/pushNotificationConfigs", misshapen),
+            ("1.0", "/tasks/1/pushNotificationConfigs", listed),
+            ("1.0", "/message:send", inline_config),
+            ("1.0", "/message:stream", inline_config),
+            ("0.3", "/v1/tasks/1/pushNotificationConfigs", {"config": {"pushNotificationConfig": listed}}),
+            ("0.3", "/v1/message:send", inline_config),
             ("0.3", "/rpc", {"method": "tasks/pushNotificationConfig/set", "params": old_call}),
             ("0.3", "/v1/tasks/1/pushNotificationConfigs", {"config": old_call}),
         ]:
             envelope = {"jsonrpc": "2.0", "id": "1\nforged"} if path == "/rpc" else {}
             assert "error" in (await http.post(path, json=envelope | body, headers={"A2A-Version": version})).json()
 
-    assert any(span.events for span in spans.get_finished_spans())
+    assert any(span.status.description == "[withheld]" for span in spans.get_finished_spans())
     assert "Request body: [withheld]" in caplog.messages[before:]
     seen = caplog.text + "".join(span.to_json() for span in spans.get_finished_spans())
     assert [line for line in seen.splitlines() if "SECRET" in line or "client.example" in line] == []
     assert "\nforged" not in caplog.text
     assert not logging.getLogger("a2a.server.routes.jsonrpc_dispatcher").filters
+    assert telemetry.trace is trace
+
+
+@pytest.mark.parametrize("binding", [binding for binding in BINDINGS if binding[1] == "1.0"], ids="-".join)
+async def test_a_config_that_is_read_changed_and_written_back_is_refused_without_its_secrets(lab, binding):
+    async with serving() as agent:
+        client = agent.clients[binding]
+        task_id = (await client.send_message(message("wait"))).task.id
+        read = await client.create_task_push_notification_config(config(task_id=task_id))
+        read.url += "/moved"
+        assert "send them again" in await refusal(client.create_task_push_notification_config(read))
+        await client.create_task_push_notification_config(config(read.url, task_id=task_id))
+        await client.send_message(message("finish", task_id=task_id))
+    sent = {(request.target, request.headers["authorization"]) for request in lab.receiver.requests}
+    assert sent == {("/a2a/moved", "Bearer SECRET2")}

@@ -49,12 +49,15 @@ class Rig(CallbackClient):
         options = {"policy": policy or Policy(), "limits": Limits(**limits), "drain_seconds": drain_seconds}
         super().__init__(authorize, store=self.store, network=self.internet, on_report=self.reports.append, **options)
 
-    async def register(self, task_id="task", config_id="config", host=HOST, **fields):
+    async def register(self, task_id="task", config_id="config", host=HOST, caller=ALICE, **fields):
         self.internet.dns.setdefault(host, [PUBLIC])
-        return await self.registry.put(ALICE, task_id, config_id, f"https://{host}/{task_id}", **fields)
+        return await self.registry.put(caller, task_id, config_id, f"https://{host}/{task_id}", **fields)
 
     def bodies(self, host=HOST):
         return [request.content for request in self.internet.requests if request.url.host == host]
+
+    def numbers(self, host=HOST):
+        return [int(each.headers["X-A2A-Sequence"]) for each in self.internet.requests if each.url.host == host]
 
     def outcomes(self, stage="delivery"):
         return [report.category for report in self.reports if report.stage == stage]

@@ -1,5 +1,6 @@
 """An a2a-sdk agent that does what its message says."""
 
+import asyncio
 from uuid import uuid4
 
 from a2a.helpers import new_task_from_user_message, new_text_message, new_text_part
@@ -16,6 +17,8 @@ class Scripted(AgentExecutor):
         if order == "reply":
             await event_queue.enqueue_event(new_text_message("no task"))
             return
+        if order == "dawdle":
+            await asyncio.sleep(1800)
         if order == "raise at once":
             raise RuntimeError("as told")
         if not context.current_task:

@@ -39,6 +39,22 @@ async def test_a_delivery_id_is_the_same_across_attempts_and_nowhere_else(rig):
     assert (len(ids), len(set(ids[:3])), len(set(ids))) == (5, 1, 3)
 
 
+async def test_each_callback_numbers_its_deliveries_so_that_a_loss_leaves_a_gap(rig):
+    await deliver(rig, 503)
+    await deliver(rig, 503, 503, 503)
+    await asyncio.sleep(3600)
+    await rig.register(config_id="late", host="late.example")
+    rig.publish("task", b"{}")
+    await rig.flush()
+    assert (rig.numbers(), rig.numbers("late.example")) == ([1, 1, 2, 2, 2, 3], [1])
+
+
+async def test_a_closed_client_refuses_to_be_entered_again(rig):
+    await rig.aclose()
+    with pytest.raises(RuntimeError, match="make a new one"):
+        await rig.__aenter__()
+
+
 @pytest.mark.parametrize("status", [408, 425, 429, 500, 503])
 async def test_there_are_three_attempts_within_ten_seconds(rig, status):
     report = await deliver(rig, *[status] * 9)

@@ -1,21 +1,23 @@
 """How many deliveries run at once, and whose."""
 
 import asyncio
+import random
 
 import pytest
 
-from executor_client.delivery.slots import Slots
-from tests.unit.client.rig import HOST, Rig
+from executor_client import Caller, Outcome
+from tests.unit.client.rig import ALICE, HOST, Rig
 
 FOREVER = 1000
+MALLORY = Caller("mallory")
 
 
-async def load(rig, hosts, tasks, seconds, events=1):
+async def load(rig, hosts, tasks, seconds, events=1, caller=ALICE):
     """Each task gets a callback at each host."""
     for task in range(tasks):
         for host in hosts:
             rig.delays[host] = seconds
-            await rig.register(f"{hosts[0]}{task}", host, host)
+            await rig.register(f"{hosts[0]}{task}", host, host, caller)
     for task in list(range(tasks)) * events:
         rig.publish(f"{hosts[0]}{task}", b"{}")
 
@@ -30,8 +32,8 @@ async def wait_for_delivery(rig, host):
     return rig.clock() - start
 
 
-def hosts(number):
-    return [f"host{n}.example" for n in range(number)]
+def hosts(number, name="host"):
+    return [f"{name}{n}.example" for n in range(number)]
 
 
 async def test_four_deliveries_run_at_once(rig):
@@ -65,14 +67,6 @@ async def test_hanging_hosts_never_delay_a_known_healthy_one(rig, hanging):
         assert await wait_for_delivery(rig, HOST) < 0.05
 
 
-async def test_a_busy_host_that_starts_to_hang_leaves_a_slot(rig):
-    await load(rig, hosts(1), tasks=10, seconds=0)
-    await rig.flush()
-    await load(rig, hosts(1), tasks=10, seconds=FOREVER)
-    await asyncio.sleep(1)
-    assert await wait_for_delivery(rig, HOST) < 0.05
-
-
 async def test_hosts_known_to_hang_leave_a_slot_for_a_new_one(rig):
     await load(rig, hosts(4), tasks=3, seconds=FOREVER, events=10)
     await asyncio.sleep(40)
@@ -88,13 +82,104 @@ async def test_a_slow_host_still_gets_its_turn_beside_busy_ones(rig):
     assert await wait_for_delivery(rig, HOST) < 1.1
 
 
-@pytest.mark.parametrize("granted_first", [False, True])
-async def test_a_cancelled_wait_leaks_no_slot(clock, granted_first):
-    slots = Slots(1)
-    held = await slots.acquire("a")
-    waiting = asyncio.create_task(slots.acquire("b"))
-    await asyncio.sleep(0)
-    steps = [waiting.cancel, lambda: slots.release("a", held, 0)]
-    for step in reversed(steps) if granted_first else steps:
-        step()
-    assert await asyncio.wait_for(slots.acquire("c"), 1)
+async def answer_once_then_hang(rig, hosts_a_task, tasks, caller):
+    for seconds, events in ((0, 1), (FOREVER, 5)):
+        for task in range(tasks):
+            await load(rig, hosts(hosts_a_task, f"task{task}-"), 1, seconds, events, caller)
+            await asyncio.sleep(0.001)
+        if not seconds:
+            await rig.flush()
+
+
+@pytest.mark.parametrize(("hosts_a_task", "tasks"), [(1, 2), (1, 40), (16, 1), (16, 10)])
+@pytest.mark.parametrize("concurrency", [2, 4, 32])
+async def test_whatever_one_callers_hosts_do_another_waits_under_a_second(clock, hosts_a_task, tasks, concurrency):
+    async with Rig(clock, concurrency=concurrency, drain_seconds=0) as rig:
+        await answer_once_then_hang(rig, hosts_a_task, tasks, MALLORY)
+        for number, pause in enumerate([0, 0, 3, 14, 70, 9, 100]):
+            await asyncio.sleep(pause)
+            assert await wait_for_delivery(rig, f"new{number // 2}.example") < 1
+    assert rig.peak[None] <= concurrency
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_that_holds_for_receivers_that_change_their_ways_at_random(clock, seed):
+    draw = random.Random(seed)
+    async with Rig(clock, drain_seconds=0) as rig:
+        await load(rig, hosts(4), tasks=4, seconds=0, events=50, caller=MALLORY)
+        rig.delays[HOST] = draw.choice([0, 0.3, 3])
+        for _ in range(15):
+            rig.delays |= {host: draw.choice([0.1, 0.5, 1.9, 14, FOREVER]) for host in hosts(4)}
+            await asyncio.sleep(draw.choice([4, 16, 70]))
+            assert await wait_for_delivery(rig, HOST) < 1
+        await asyncio.sleep(4)
+    ends = [
+        (each.category, each.attempts) for each in rig.reports if (each.task_id, each.stage) == ("healthy", "delivery")
+    ]
+    assert ends == [(Outcome.DELIVERED, 1)] * 15
+
+
+async def test_a_busy_caller_gets_half_the_slots_back_from_one_that_hangs(clock):
+    async with Rig(clock, concurrency=32, drain_seconds=0) as rig:
+        await answer_once_then_hang(rig, 4, 10, MALLORY)
+        await load(rig, [HOST], tasks=16, seconds=1.5)
+        await asyncio.sleep(1)
+        assert (rig.open[None], len(rig.bodies())) == (32, 16)
+
+
+async def test_an_attempt_that_was_cut_short_is_retried_and_a_last_one_is_never_cut(clock):
+    async with Rig(clock, attempts=2, drain_seconds=100) as rig:
+        await load(rig, hosts(4), tasks=1, seconds=1.9, events=3, caller=Caller("bob"))
+        await asyncio.sleep(2)
+        for _ in range(10):
+            assert await wait_for_delivery(rig, HOST) < 1
+            await asyncio.sleep(0.3)
+    assert rig.outcomes("retry") == [Outcome.TIMEOUT]
+    assert rig.outcomes() == [Outcome.DELIVERED] * 22
+
+
+async def test_one_callers_hosts_do_not_hold_up_anothers_callback_on_the_same_task(clock):
+    async with Rig(clock, concurrency=16, drain_seconds=0) as rig:
+        for host in hosts(8):
+            rig.delays[host] = FOREVER
+            await rig.register("healthy", host, host, MALLORY)
+        rig.publish("healthy", b"{}")
+        await asyncio.sleep(1)
+        assert await wait_for_delivery(rig, HOST) < 1
+    assert rig.peak["/healthy"] == 4
+
+
+@pytest.mark.parametrize("hosts_a_task", [1, 16])
+@pytest.mark.parametrize("answering", [0, 1, 10])
+async def test_among_one_callers_tasks_ten_that_hang_delay_a_healthy_one_by_under_a_minute(
+    clock, hosts_a_task, answering
+):
+    async with Rig(clock, drain_seconds=0) as rig:
+        await answer_once_then_hang(rig, hosts_a_task, answering, ALICE)
+        for task in range(answering, 10):
+            await load(rig, hosts(hosts_a_task, f"task{task}-"), 1, FOREVER, 5)
+            await asyncio.sleep(0.001)
+        await rig.register("healthy")
+        rig.delays[HOST] = 0.1
+        for _ in range(3):
+            for _ in range(10):
+                rig.publish("healthy", b"{}")
+            await asyncio.sleep(50)
+            assert len(rig.bodies()) % 10 == 0
+        assert len(rig.bodies()) == 30
+
+
+async def test_an_end_goes_before_the_progress_of_other_tasks(rig):
+    await load(rig, hosts(1), tasks=100, seconds=0.5, events=3)
+    await rig.register("ending", host="host0.example")
+    await asyncio.sleep(2)
+    rig.publish("ending", b"end", final=True)
+    await asyncio.sleep(0.6)
+    assert b"end" in rig.bodies("host0.example")
+
+
+@pytest.mark.parametrize(("tasks", "warnings"), [(3, 0), (40, 1)])
+async def test_the_log_says_once_that_slots_are_short(rig, caplog, tasks, warnings):
+    await load(rig, hosts(1), tasks, seconds=1, events=5)
+    await rig.flush()
+    assert caplog.text.count("Limits(concurrency=") == warnings

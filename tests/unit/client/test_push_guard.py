@@ -1,31 +1,37 @@
 """PushGuard under the SDK's handlers, and with none, on the in-memory Internet."""
 
 import asyncio
-import gc
 import json
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
 import pytest
-from a2a.auth.user import User
+from a2a import plugins
+from a2a.server.cluster import LegacyTaskStoreAdapter
 from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import DefaultRequestHandler, LegacyRequestHandler
-from a2a.server.tasks import InMemoryTaskStore
+from a2a.server.tasks import InMemoryTaskStore, TaskStore
 from a2a.types import (
     Artifact,
     CancelTaskRequest,
+    DeleteTaskPushNotificationConfigRequest,
+    GetTaskPushNotificationConfigRequest,
+    ListTaskPushNotificationConfigsRequest,
     Task,
     TaskArtifactUpdateEvent,
     TaskPushNotificationConfig,
     TaskState,
     TaskStatus,
 )
-from a2a.utils.errors import InternalError, InvalidParamsError
+from a2a.utils.errors import InternalError, InvalidParamsError, TaskNotFoundError
 
 from executor_client.a2a import PushGuard
+from executor_client.store import MemoryStore
 from executor_client.testing import FakeInternet
 from netpolicy import Policy, PolicyError
-from tests.unit.client.rig import HOST, PUBLIC, URL, FlakyStore
-from tests.unit.client.scripted import CARD, Scripted, message
+from tests.unit.client.guard_rig import Guard, caller
+from tests.unit.client.rig import URL
+from tests.unit.client.scripted import message
 
 CONFIG = TaskPushNotificationConfig(id="config", url=URL)
 CALLS = {
@@ -34,40 +40,6 @@ CALLS = {
     "delete": lambda configs, task_id, context: configs.delete_info(task_id, context, "config"),
     "delete all": lambda configs, task_id, context: configs.delete_info(task_id, context),
 }
-
-
-class Named(User):
-    is_authenticated, user_name = True, ""
-
-
-def caller(name="alice", **fields):
-    user = Named()
-    user.user_name = name
-    return ServerCallContext(user=user, **fields)
-
-
-class Guard(PushGuard):
-    def __init__(self, tasks=None, store=None, **options):
-        self.tasks, self.store = tasks or InMemoryTaskStore(), store or FlakyStore()
-        self.internet, self.reports = FakeInternet({HOST: [PUBLIC]}), []
-        options |= {"policy": Policy(), "network": self.internet, "on_report": self.reports.append}
-        super().__init__(self.tasks, store=self.store, **options)
-        self.configs, self.sender = self.handler_options["push_config_store"], self.handler_options["push_sender"]
-
-    def handler(self, kind=DefaultRequestHandler):
-        return kind(Scripted(), self.tasks, CARD, **self.handler_options)
-
-    async def add_task(self, context, state=TaskState.TASK_STATE_WORKING):
-        await self.tasks.save(Task(id="task", context_id="context", status=TaskStatus(state=state)), context)
-
-    async def states(self):
-        """Those that were announced, once all is quiet."""
-        await asyncio.sleep(5)
-        events = (next(iter(json.loads(request.content).values())) for request in self.internet.requests)
-        return [event["status"]["state"].removeprefix("TASK_STATE_") for event in events if "status" in event]
-
-    async def kept(self):
-        return await self.store.list(self.reports[0].task_id)
 
 
 @pytest.fixture
@@ -94,10 +66,10 @@ async def test_a_stranger_or_a_tenant_is_refused_alike_whether_or_not_the_task_e
     await guard.configs.set_info("task", CONFIG, caller())
     refusals = set()
     for task_id in ("task", "no such task"):
-        with pytest.raises(InvalidParamsError, match="not_authorized") as refusal:
+        with pytest.raises(TaskNotFoundError) as refusal:
             await call(guard.configs, task_id, stranger)
         refusals.add((refusal.type, refusal.value.message))
-    assert [kind for kind, _ in refusals] == [InvalidParamsError]
+    assert [kind for kind, _ in refusals] == [TaskNotFoundError]
     assert len(await guard.configs.get_info("task", caller())) == 1
 
 
@@ -105,7 +77,7 @@ async def test_creating_one_task_gives_no_right_to_another(guard):
     await guard.add_task(caller())
     async with aclosing(guard.handler()) as handler:
         await handler.on_message_send(message("wait", CONFIG), mallory := caller("mallory"))
-    with pytest.raises(InvalidParamsError):
+    with pytest.raises(TaskNotFoundError):
         await guard.configs.set_info("task", CONFIG, mallory)
 
 
@@ -122,7 +94,7 @@ async def test_the_application_can_admit_a_tenant_and_cannot_overrule_the_task_s
             (CONFIG, caller("mallory", tenant="acme")),
             (TaskPushNotificationConfig(url=URL, tenant="other"), caller(tenant="acme")),
         ]:
-            with pytest.raises(InvalidParamsError, match="not_authorized"):
+            with pytest.raises(TaskNotFoundError):
                 await guard.configs.set_info("task", config, context)
 
 
@@ -169,10 +141,8 @@ async def test_an_end_just_before_shutdown_is_still_announced(clock):
 @pytest.mark.parametrize(("order", "kept"), [("reply", 0), ("wait", 1)])
 async def test_a_config_outlives_its_request_only_if_a_task_came_of_it(guard, kind, order, kept):
     handler = guard.handler(kind)
-    await handler.on_message_send(message(order, CONFIG), caller())
-    await asyncio.sleep(1)
-    gc.collect()
-    await asyncio.sleep(1)
+    await asyncio.create_task(handler.on_message_send(message(order, CONFIG), caller()))  # as a server does
+    await asyncio.sleep(61)
     assert len(await guard.kept()) == kept
     if kind is DefaultRequestHandler:
         await handler.aclose()
@@ -218,3 +188,125 @@ def test_a_missing_policy_file_is_an_error(monkeypatch, tmp_path):
     monkeypatch.setenv("NETPOLICY_FILE", str(tmp_path / "missing.yaml"))
     with pytest.raises(PolicyError, match="missing"):
         PushGuard(InMemoryTaskStore())
+
+
+REQUESTS = {
+    "on_message_send": lambda: message("finish", CONFIG, "task"),
+    "on_create_task_push_notification_config": lambda: TaskPushNotificationConfig(task_id="task", url=URL),
+    "on_get_task_push_notification_config": lambda: GetTaskPushNotificationConfigRequest(task_id="task", id="config"),
+    "on_list_task_push_notification_configs": lambda: ListTaskPushNotificationConfigsRequest(task_id="task"),
+    "on_delete_task_push_notification_config": lambda: DeleteTaskPushNotificationConfigRequest(task_id="task", id="a"),
+}
+
+
+@pytest.mark.parametrize("method", REQUESTS)
+async def test_a_task_that_authorize_refuses_gets_the_answer_of_a_missing_one(clock, method):
+    async def nobody(context, task_id):
+        return False
+
+    async with Guard(authorize=nobody) as guard, aclosing(guard.handler()) as handler:
+        answers = set()
+        for _ in ("missing", "refused"):
+            with pytest.raises(TaskNotFoundError) as refusal:
+                await getattr(handler, method)(REQUESTS[method](), caller())
+            answers.add((refusal.value.message, refusal.value.data))
+            await guard.add_task(caller())
+        assert len(answers) == 1
+        with pytest.raises(InvalidParamsError, match="not_authorized"):  # a new task has no existence to hide
+            await handler.on_message_send(message("finish", CONFIG), caller())
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+async def test_a_config_waits_for_an_executor_that_is_slow_to_create_its_task(guard, leaves):
+    async with aclosing(guard.handler()) as handler:
+        request = asyncio.create_task(handler.on_message_send(message("dawdle", CONFIG), caller()))
+        await asyncio.sleep(1)
+        if leaves:
+            request.cancel()
+        await asyncio.sleep(3600)
+        assert await guard.states() == ["SUBMITTED", "WORKING", "COMPLETED"]
+
+
+async def test_a_config_goes_in_the_end_even_if_its_request_is_never_seen_to_finish(guard):
+    async with aclosing(guard.handler()) as handler:
+        await handler.on_message_send(message("reply", CONFIG), caller())
+    await asyncio.sleep(24 * 3600 + 1)
+    assert not await guard.kept()
+
+
+class Shared(MemoryStore):
+    """Keeps finished callbacks, as the SQL store does."""
+
+    shared = True
+
+    async def finish(self, task_id):
+        for callback in await self.list(task_id):
+            await self.put(replace(callback, finished=True), 16)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("pause", [0, 0.1, 5])
+async def test_a_finished_task_that_is_saved_again_is_announced_once(clock, restart, pause):
+    async def save_again(guard):
+        await asyncio.sleep(pause)
+        task.metadata["archived"] = True
+        await guard.tasks.save(task, caller())
+
+    async with Guard(store=Shared()) as first, aclosing(first.handler()) as handler:
+        task = await handler.on_message_send(message("finish", CONFIG), caller())
+        if not restart:
+            await save_again(first)
+    async with Guard(first.tasks, first.store) as second:
+        if restart:
+            await save_again(second)
+    assert await first.states() + await second.states() == ["SUBMITTED", "WORKING", "COMPLETED"]
+
+
+async def test_a_push_that_comes_after_our_announcement_is_dropped(clock):
+    class Slow(plugins.TaskObserverPlugin):
+        async def on_task_event(self, info):
+            await asyncio.sleep(1)
+
+    async with Guard() as guard, aclosing(guard.handler(plugins=plugins.sequential(Slow()))) as handler:
+        task = await handler.on_message_send(message("wait", CONFIG), caller())
+        await handler.on_message_send(message("finish", task_id=task.id), caller())
+        assert await guard.states() == ["SUBMITTED", "INPUT_REQUIRED", "WORKING", "COMPLETED"]
+
+
+async def test_guards_with_callbacks_of_their_own_each_announce_an_end(guard):
+    async with Guard(guard.tasks) as other:
+        await guard.add_task(caller())
+        for each in (guard, other):
+            await each.configs.set_info("task", CONFIG, caller())
+        await guard.add_task(caller(), TaskState.TASK_STATE_FAILED)
+        assert await guard.states() == await other.states() == ["FAILED"]
+
+
+async def test_a_closed_guard_refuses_to_be_entered_again(guard):
+    await guard.add_task(caller())
+    await guard.aclose()
+    with pytest.raises(RuntimeError, match="PushGuard has been entered or closed before"):
+        await guard.__aenter__()
+    with pytest.raises(InternalError, match="not running"):
+        await guard.configs.set_info("task", CONFIG, caller())
+
+
+class DatabaseLike(TaskStore):
+    save = get = list = delete = InMemoryTaskStore().get
+
+
+@pytest.mark.parametrize(
+    ("tasks", "store", "warns"),
+    [
+        (DatabaseLike(), None, True),
+        (DatabaseLike(), Shared(), False),
+        (DatabaseLike(), MemoryStore(), False),
+        (InMemoryTaskStore(), None, False),
+        (LegacyTaskStoreAdapter(InMemoryTaskStore()), None, False),
+    ],
+)
+async def test_a_task_store_that_may_be_shared_beside_the_default_callback_store_is_warned_of(
+    caplog, tasks, store, warns
+):
+    async with PushGuard(tasks, store=store, policy=Policy(), network=FakeInternet({})):
+        assert ("pass store=SqlStore" in caplog.text) == warns

@@ -37,6 +37,37 @@ async def test_no_read_returns_a_secret(rig):
     assert (headers["X-A2A-Notification-Token"], headers["Authorization"]) == ("t0ken", "Bearer s3cret")
 
 
+BEARER, TOKEN = {"scheme": "Bearer", "credentials": "s3cret"}, {"token": "t0ken"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "update"),
+    [
+        (BEARER, {"scheme": "Bearer"}),
+        (TOKEN, {}),
+        (BEARER | TOKEN, BEARER),
+        (BEARER | TOKEN, TOKEN | {"scheme": "Bearer"}),
+    ],
+)
+async def test_writing_back_what_was_read_does_not_silently_remove_a_secret(rig, stored, update):
+    await rig.register(**stored)
+    with pytest.raises(CallbackRejected, match="send them again"):
+        await rig.register(host="new.example", **update)
+    assert [callback.url for callback in await rig.store.list("task")] == [URL.replace("a2a", "task")]
+    await rig.register(host="new.example", **stored)
+    await rig.registry.delete(ALICE, "task", "config")
+    await rig.register(**update)
+
+
+@pytest.mark.parametrize(("stored", "update"), [(BEARER, TOKEN), (TOKEN, BEARER), ({}, {"scheme": "Bearer"})])
+async def test_one_kind_of_secret_can_replace_another(rig, stored, update):
+    await rig.register(**stored)
+    await rig.register(**update)
+    assert list(await rig.store.list("task")) == [
+        Callback(Key("task", "config", "alice"), URL.replace("a2a", "task"), **update)
+    ]
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 @pytest.mark.parametrize("stranger", [Caller("mallory"), Caller("alice", instance="other")])
 async def test_a_stranger_is_refused_alike_whether_or_not_the_task_exists(clock, call, stranger):

@@ -1,3 +1,4 @@
+import asyncio
 import logging
 import subprocess
 import sys
@@ -11,6 +12,11 @@ from executor_client import CallbackClient, CallbackRejected, Outcome, Report
 from executor_client.report import Reporter
 from netpolicy import Category
 from tests.unit.client.rig import HOST, URL, Rig, anyone
+
+
+def points(reader, name):
+    exported = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    return next(metric.data.data_points for metric in exported if metric.name == name)
 
 
 async def test_each_outcome_reaches_the_log_the_hook_and_the_counter(clock, caplog, monkeypatch):
@@ -34,10 +40,36 @@ async def test_each_outcome_reaches_the_log_the_hook_and_the_counter(clock, capl
     assert (
         caplog.messages[0] == "stage=registration category=private task='task' config='config' attempts=0 status=None"
     )
-    [counter] = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
-    assert counter.name == "a2a.callback.outcomes"
-    counted = [(dict(point.attributes), point.value) for point in counter.data.data_points]
+    counted = [(dict(point.attributes), point.value) for point in points(reader, "a2a.callback.outcomes")]
     assert counted == [({"stage": report.stage, "category": report.category}, 1) for report in rig.reports]
+
+
+async def test_the_queues_depth_and_delay_are_exported(clock, monkeypatch):
+    reader = InMemoryMetricReader()
+    monkeypatch.setattr(metrics, "get_meter", MeterProvider([reader]).get_meter)
+    async with Rig(clock) as rig:
+        await rig.register()
+        rig.delays[HOST] = 1
+        for _ in range(3):
+            rig.publish("task", bytes(10_000))
+        await asyncio.sleep(1.5)
+        assert points(reader, "a2a.callback.queue.depth")[0].value == 2
+        assert 20_000 < points(reader, "a2a.callback.queue.size")[0].value < 25_000
+        await rig.flush()
+        assert [points(reader, f"a2a.callback.queue.{name}")[0].value for name in ("depth", "size")] == [0, 0]
+    [delay] = points(reader, "a2a.callback.delay")
+    assert (delay.count, delay.min, delay.max) == (3, pytest.approx(1), pytest.approx(3))
+
+
+async def test_a_loss_is_reported_with_its_kind_and_whether_it_was_the_last(rig, caplog):
+    await rig.register()
+    rig.replies = [503] * 6
+    rig.publish("task", b"1")
+    rig.publish("task", b"2", final=True)
+    await rig.flush()
+    lost = [(report.kind, report.last) for report in rig.reports if report.stage == "delivery"]
+    assert lost == [("opaque", False), ("opaque", True)]
+    assert caplog.messages[-1].endswith("attempts=3 status=503 kind=opaque last=True")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from a2a.server.tasks import InMemoryTaskStore
 from a2a.types import SendMessageRequest
 
 from examples.agent.agent import Shouter, card
-from executor_client import client
+from executor_client import engine
 from executor_client.testing import FakeInternet
 from infra.config import parse_stack_config
 from netpolicy import Policy
@@ -49,7 +49,7 @@ def agent():
 @pytest.fixture
 def internet(monkeypatch):
     internet = FakeInternet({"hooks.example.com": ["93.184.216.34"]})
-    monkeypatch.setattr(client, "Internet", lambda policy: internet)
+    monkeypatch.setattr(engine, "Internet", lambda policy: internet)
     return internet
 
 
