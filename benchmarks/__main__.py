@@ -7,10 +7,22 @@ from benchmarks.isolation import hanging_hosts, hostile_replies, slow_receiver
 from benchmarks.scale import scale
 from benchmarks.stage import staged
 from benchmarks.throughput import many_hosts, one_host
+from benchmarks.workloads import no_callback, old_protocol, steady_load
 from tests.lab.sealed import is_sealed
 
 BENCHMARKS = {
-    each.__name__: each for each in (slow_receiver, hanging_hosts, scale, hostile_replies, one_host, many_hosts)
+    each.__name__: each
+    for each in (
+        steady_load,
+        no_callback,
+        old_protocol,
+        slow_receiver,
+        hanging_hosts,
+        scale,
+        hostile_replies,
+        one_host,
+        many_hosts,
+    )
 }
 
 

@@ -29,12 +29,12 @@ class Contender:
 
 
 @asynccontextmanager
-async def guard(policy=None):
+async def guard(policy=None, limits=None):
     def count(report):
         contender.delivered += report.category is Outcome.DELIVERED
 
     contender = Contender()
-    async with PushGuard(contender.tasks, policy=policy, on_report=count, drain_seconds=0) as push_guard:
+    async with PushGuard(contender.tasks, policy=policy, limits=limits, on_report=count, drain_seconds=0) as push_guard:
         contender.options, contender.flush = push_guard.handler_options, push_guard.flush
         yield contender
 

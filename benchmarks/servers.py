@@ -2,14 +2,18 @@
 
 import asyncio
 import gzip
+import json
 import multiprocessing
+import random
 import re
+from collections import defaultdict
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
 
 import dns.message
 
+from benchmarks.record import Record
 from tests.lab.authority import server_context
 from tests.lab.nameserver import Nameserver
 from tests.lab.network import own
@@ -20,6 +24,7 @@ VARYING = "varying"  # no two DNS replies about a host whose name holds this are
 
 _NO_CONTENT = b"HTTP/1.1 204 No Content\r\n\r\n"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_records = defaultdict(Record)
 
 
 class _Names(asyncio.DatagramProtocol):
@@ -60,9 +65,13 @@ class _Receiver(asyncio.Protocol):
         head, complete, body = self.buffer.partition(b"\r\n\r\n")
         if complete and len(body) >= int(_LENGTH.search(head)[1]):
             self.buffer = b""
-            self.reply(head.split(b" ", 2)[1].decode())
+            self.reply(head.split(b" ", 2)[1].decode(), body)
 
-    def reply(self, path):
+    def record(self, path, body):
+        _records[path].apply(body)
+        self.transport.write(_NO_CONTENT)
+
+    def reply(self, path, body):
         write, ok = self.transport.write, b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n%b\r\n"
         match path:
             case "/204":
@@ -79,6 +88,12 @@ class _Receiver(asyncio.Protocol):
                 self.resume_writing()
             case "/hang":
                 pass
+            case "/records":
+                records = json.dumps([vars(_records.pop(each, Record())) for each in json.loads(body)]).encode()
+                write(ok % (len(records), b"") + records)
+            case _:  # /record/FROM-TO/NAME, in milliseconds
+                seconds = random.uniform(*map(int, path.split("/")[2].split("-"))) / 1000
+                asyncio.get_running_loop().call_later(seconds, self.record, path, body)
 
     def pause_writing(self):
         self.paused = True
@@ -93,7 +108,8 @@ class _Receiver(asyncio.Protocol):
 async def _serve(ready):
     loop = asyncio.get_running_loop()
     await loop.create_datagram_endpoint(_Names, (DNS, 53))
-    server = await loop.create_server(_Receiver, [RECEIVER4, RECEIVER6], 443, ssl=server_context(f"*.{DOMAIN}"))
+    tls = server_context(f"*.{DOMAIN}")
+    server = await loop.create_server(_Receiver, [RECEIVER4, RECEIVER6], 443, ssl=tls, backlog=1024)
     ready.set()
     await server.serve_forever()
 

@@ -13,7 +13,7 @@ from benchmarks import contenders
 from benchmarks.servers import DOMAIN, VARYING
 from benchmarks.stage import DIRECT, GUARDED, perform
 
-ROUNDS, EVENTS, PUBLISHERS = 21, 960, 4
+ROUNDS, EVENTS, WAVE, PUBLISHERS = 15, 960, 192, 4
 ONE_HOST = [f"https://one.{DOMAIN}/204"] * PUBLISHERS
 MANY_HOSTS = [f"https://{VARYING}{number}.{DOMAIN}/200" for number in range(16)]
 
@@ -33,12 +33,15 @@ async def burst(make, urls, events=EVENTS):
                 await contender.options["push_sender"].send_notification(update.task_id, update)
 
         async def send(number):
-            queue, before = iter(updates * (number // len(updates))), contender.delivered
-            await asyncio.gather(*(publish(queue) for _ in range(PUBLISHERS)))
-            await contender.flush()
+            """In waves too short for the guard to catch up by skipping, so that each event is one request."""
+            before = contender.delivered
+            for _ in range(number // WAVE):
+                queue = iter(updates * (WAVE // len(updates)))
+                await asyncio.gather(*(publish(queue) for _ in range(PUBLISHERS)))
+                await contender.flush()
             assert contender.delivered - before == number
 
-        await send(64)
+        await send(WAVE)
         wall, cpu = time.perf_counter(), time.process_time()
         await send(events)
         return (time.perf_counter() - wall) / events, (time.process_time() - cpu) / events
