@@ -3,6 +3,8 @@
 The servers take turns. The next is asked when one fails or has been silent for a second, and all that were asked are
 listened to until the deadline. The one that answers is asked first from then on, so a dead server costs a second once.
 Now and then it is raced against the first of the list, which gets its place back by being quicker.
+The guard's own resolver is asked until the deadline even if it refuses the packets: a CNI takes a moment to let a new
+pod through to it.
 
 Invariant: A and AAAA are both answered or the lookup fails, since the missing half could be the private one.
 """
@@ -21,6 +23,7 @@ from netpolicy.core.ranges import Address
 DEADLINE = 5.0
 _TURNS = 4  # or one for each server, if there are more
 _RACE_EVERY_SECONDS = 30
+_PAUSE_WHEN_REFUSED = 0.25
 
 
 class Resolver:
@@ -51,6 +54,9 @@ class Resolver:
                     server = running.pop(task)
                     if addresses := self._addresses(server, task.result()):
                         return addresses
+                    if self._controlled and not (task.result() or waiting or running):
+                        await asyncio.sleep(_PAUSE_WHEN_REFUSED)
+                        waiting = list(servers)
             raise AttemptFailed(Outcome.DNS_FAILED)
         finally:
             for task in running:

@@ -1,5 +1,7 @@
 """Lookups, against a real name server that can misbehave."""
 
+import asyncio
+
 import dns.name
 import dns.rcode
 import dns.rrset
@@ -179,6 +181,14 @@ async def test_a_crashed_replicas_refusals_cost_no_attempt(lab):
             assert "packets 10 " in run("nft", "list table inet crashed")
         finally:
             run("nft", "delete table inet crashed")
+
+
+async def test_a_new_pod_that_the_cni_has_yet_to_let_through_loses_no_registration(lab):
+    refuse = "udp dport 53 reject"
+    run("nft", f"table inet new {{ chain input {{ type filter hook input priority 0; {refuse}; }}; }}")
+    asyncio.get_running_loop().call_later(1, run, "nft", "delete table inet new")
+    async with lab.client(attempts=1) as client:
+        assert await client.deliver() == (Outcome.DELIVERED, 1)
 
 
 async def test_by_default_the_system_servers_are_asked_and_no_search_domain_is_tried(lab, monkeypatch):
