@@ -17,11 +17,9 @@ def main():
     if os.geteuid() != 0:
         sys.exit("lab: making namespaces and a Kubernetes node needs root")
     if not arguments.bare:
-        from tests.lab import virtual_machine
         from tests.lab.prepare import prepare
 
         prepare()
-        virtual_machine.install()
 
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a background job starts with SIGINT ignored
         signal.signal(stop, signal.default_int_handler)

@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.lab import gateway, images, pgbouncer, postgres, squid, tools
+from tests.lab import gateway, images, pgbouncer, postgres, squid, tools, virtual_machine
 from tests.lab.cache import CACHE, run, say
 
 # Debian packages that start no service, by a program that each one brings.
@@ -34,4 +34,5 @@ def prepare():
     squid.install()
     postgres.install()
     pgbouncer.install()
+    virtual_machine.install()
     tools.wheelhouse()
