@@ -10,13 +10,14 @@ from pulumi_kubernetes.core.v1 import PodSpecArgs
 from infra.errors import operator_errors
 from infra.plan import Plan, Request
 from infra.podspec import as_manifest
+from infra.resources import value
 from infra.update import Update
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.succession import KEEP_IMAGES
 from netpolicy.cluster.workloads import wait_for_rollout
 from netpolicy.render import layout
-from netpolicy.render.guard import planned_egress
+from netpolicy.render.guard import egress_of, require_intent
 from netpolicy.render.pod import protect, with_host_aliases
 from netpolicy.verify.path import approved_url
 from netpolicy.verify.pods import verify_cluster
@@ -54,13 +55,14 @@ class EgressGuard(pulumi.ComponentResource):
         :param removing: The first step of taking the guard off. Guarded pods go on working, and others may start.
         """
         policy = policy or Policy()
+        require_intent(policy, direct=direct_egress)
         if keep_images < 0:
             raise PolicyError("keep_images: must not be negative")
         self._request = Request(
             stack=f"{pulumi.get_project()}/{pulumi.get_stack()}",
             intent=policy,
             namespace=layout.checked_namespace(namespace),
-            egress=planned_egress(policy, direct=direct_egress),
+            egress=egress_of(policy, direct=direct_egress),
             create_namespace=create_namespace,
             keep_images=keep_images,
             removing=removing,
@@ -68,7 +70,8 @@ class EgressGuard(pulumi.ComponentResource):
         super().__init__("a2a-callback-guard:index:EgressGuard", name, None, opts)
         self._update = update = Update(self, name, self._request, image)
 
-        begun = self._then(self.urn, update.begin)
+        # By value: to depend on the component's own URN would be to depend on every resource in it.
+        begun = self._then(pulumi.Output.from_input(value(self.urn)), update.begin)
         self._finished = self._then(begun, update.finish)
         self.namespace = begun.apply(lambda _: namespace)
         self.policy = self._finished.apply(
@@ -127,11 +130,11 @@ class EgressGuard(pulumi.ComponentResource):
         return pulumi.Output.all(self._finished, *(deployment.metadata for deployment in deployments)).apply(waited)
 
     def _then(self, before: pulumi.Output[Any], stage: Callable[[], Awaitable[None]]) -> pulumi.Output[Any]:
-        """Runs a stage. Whatever uses the result depends on the resources that there are by then."""
+        """Runs a stage. Whatever uses the result depends on its resources."""
 
         async def run(_: object) -> pulumi.Output[Any]:
             with operator_errors():
                 await stage()
-            return pulumi.Output.all(*(each.urn for each in self._update.resources))
+            return pulumi.Output.all(*(each.urn for each in self._update.latest))
 
         return before.apply(lambda result: pulumi.Output.from_input(run(result)))

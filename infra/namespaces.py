@@ -14,7 +14,7 @@ from pulumi_kubernetes.core.v1 import Namespace, NamespacePatch
 
 from infra.ownership import MADE_BY, Standing, label_managers
 from infra.plan import Plan
-from infra.resources import done, value
+from infra.resources import value
 from netpolicy import PolicyError
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.render.layout import NAME, POD_SECURITY_LABEL, servers_namespace
@@ -33,14 +33,15 @@ class Namespaces:
         name, standings = self.plan.facts.namespace, self.plan.standings
         live = self.plan.namespaces.get("servers")
         left_by_destroy = live is not None and POD_SECURITY_LABEL not in live["metadata"].get("labels", {})
-        made = [self._retained("servers", servers_namespace(name), adopt=left_by_destroy)]
-        await self._require_unmoved(made[0])
+        servers = self._retained("servers", servers_namespace(name), adopt=left_by_destroy)
+        await self._require_unmoved(servers)
+        made: list[pulumi.Resource] = [servers]
         # In an unmarked stack's state the namespace may be ours whatever the config now says. Leaving it out would
         # delete it. Once it is retained, leaving it out is harmless.
         exists = standings["executors"] is not Standing.MISSING
         if self.plan.facts.owns_namespace or (exists and standings["servers"] is Standing.UNMARKED):
             made.append(self._retained("executors", name, adopt=exists))
-        return await done(made)
+        return made
 
     def label(self, purpose: str, after: Sequence[pulumi.Resource]) -> list[pulumi.Resource]:
         if not (rendered := self.plan.manifests.namespaces.get(purpose)):
@@ -56,7 +57,9 @@ class Namespaces:
         for rendered in reversed(self.plan.manifests.namespaces.values()):
             if (live := cluster.counterpart(rendered)) and (earlier := label_managers(live)):
                 managers = [each for each in live["metadata"]["managedFields"] if each not in earlier]
-                cluster.change(live, {"metadata": {"annotations": {MADE_BY: self.stack}, "managedFields": managers}})
+                label = {POD_SECURITY_LABEL: rendered["metadata"].get("labels", {}).get(POD_SECURITY_LABEL)}
+                metadata = {"annotations": {MADE_BY: self.stack}, "labels": label, "managedFields": managers}
+                cluster.change(live, {"metadata": metadata})
 
     def _retained(self, purpose: str, name: str, *, adopt: bool) -> Namespace:
         """Adopting one that is in the stack's state already does nothing."""

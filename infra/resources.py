@@ -80,7 +80,7 @@ class GuardServer(pulumi.ComponentResource):
         known = config_known and image_known and config_name is not None
         made = [config, resource(name, deployment, with_config, known=known), resource(name, server.budget, opts)]
         self.register_outputs({})
-        return deployment, await done(made)
+        return deployment, made
 
 
 async def value(output: pulumi.Input[Any]) -> Any:

@@ -51,6 +51,9 @@ class Update:
         self.further_checks: list[Callable[[Cluster, Plan], object]] = []
         self.resources: list[pulumi.Resource] = []
         """All so far. Each stage depends on those before it, so that `pulumi destroy` goes backwards."""
+        self.latest: list[pulumi.Resource] = []
+        """Those of the last step, for the guard's outputs to depend on. Were a workload's spec to depend on all, Pulumi
+        would delete that workload whenever it had to delete one of them in order to replace it."""
         self.image_known = self.addresses_known = True
 
     async def begin(self) -> None:
@@ -65,7 +68,7 @@ class Update:
             self.plan = plan_without_a_cluster(self._request, image or "unknown")
         await self.on_cluster(self._require_a_namespace)
         self._namespaces = Namespaces(self._parent, self._prefix, self._request.stack, self.plan, cluster)
-        self.resources += await self._namespaces.make()
+        await self._add(await self._namespaces.make())
 
     async def finish(self) -> None:
         await self._prepare_namespaces()
@@ -150,7 +153,7 @@ class Update:
                 for role, server in self.plan.manifests.servers.items()
             )
         )
-        self.resources += [each for _, made in servers for each in made]
+        await self._add(each for _, made in servers for each in made)
         return [deployment for deployment, _ in servers]
 
     def _prove_the_servers(self, cluster: Cluster, deployments: Sequence[Manifest]) -> None:
@@ -206,7 +209,8 @@ class Update:
         return pulumi.ResourceOptions(parent=self._parent, depends_on=list(self.resources))
 
     async def _add(self, made: Iterable[pulumi.Resource]) -> None:
-        self.resources = [*self.resources, *await done(made)]
+        if added := await done(made):
+            self.resources, self.latest = [*self.resources, *added], added
 
 
 def _config_of(deployment: Manifest) -> Manifest:

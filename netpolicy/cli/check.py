@@ -15,7 +15,7 @@ from netpolicy.core.category import Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackRejected, check_answer, check_url, parse_url
-from netpolicy.render.guard import egress_under_review
+from netpolicy.render.guard import egress_of
 from netpolicy.verify.report import Layer
 
 
@@ -91,7 +91,7 @@ def _judge_address(target: str, address: Address, policy: Policy, resolved: bool
 
 def _layers(category: str, policy: Policy, by_name: bool) -> list[Layer]:
     """Of the deployment that the policy comes from, or else of the one that it would get."""
-    egress = egress_under_review(policy)
+    egress = egress_of(policy)
     packets = [Layer.NFTABLES, Layer.NETWORKPOLICY] if egress != "proxy" else []
     gateway = [Layer.GATEWAY] if egress == "gateway" else []
     resolver = [Layer.RESOLVER] if by_name else []

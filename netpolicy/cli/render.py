@@ -8,7 +8,7 @@ import typer
 from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile, load_policy, show
 from netpolicy.core.errors import GuardError
 from netpolicy.render.everything import every_file
-from netpolicy.render.guard import Guard, services_for
+from netpolicy.render.guard import Guard, egress_of, services_for
 from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, checked_namespace
 
 
@@ -44,7 +44,7 @@ def render(
     loaded = load_policy(policy)
     given = {role: found for role, found in ((RESOLVER, resolver), (GATEWAY, gateway), (CANARY, canary)) if found}
     if given:
-        needed = services_for("direct" if direct_egress or loaded.proxy else "gateway")
+        needed = services_for(egress_of(loaded, direct=direct_egress))
         if list(given) != needed:
             raise GuardError(f"this way out needs the addresses {', '.join(f'--{role}' for role in needed)}")
         loaded = loaded.model_copy(update=given)

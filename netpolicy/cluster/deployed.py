@@ -9,18 +9,26 @@ from netpolicy.render.layout import IMAGE_FILE, NAME, POLICY_FILE, Manifest
 from netpolicy.render.pod_config import Deployed, read_pod_files
 
 
-def find_deployed(cluster: Cluster, namespace: str) -> Deployed | None:
-    files = (cluster.get("ConfigMap", NAME, namespace) or {}).get("data", {})
-    try:
-        return read_pod_files(files, namespace) if files.keys() >= {POLICY_FILE, IMAGE_FILE} else None
-    except PolicyError as error:
-        raise PolicyError(f"ConfigMap {namespace}/{NAME}: {error}") from None
+class NotDeployed(ClusterError):
+    """The namespace has no guard that can be read."""
 
 
 def read_deployed(cluster: Cluster, namespace: str) -> Deployed:
-    if deployed := find_deployed(cluster, namespace):
-        return deployed
-    raise ClusterError(f"namespace {namespace} is not guarded: its ConfigMap {NAME} is missing or incomplete")
+    files = (cluster.get("ConfigMap", NAME, namespace) or {}).get("data", {})
+    if not files.keys() >= {POLICY_FILE, IMAGE_FILE}:
+        raise NotDeployed(f"namespace {namespace} is not guarded: its ConfigMap {NAME} is missing or incomplete")
+    try:
+        return read_pod_files(files, namespace)
+    except PolicyError as error:
+        raise NotDeployed(f"ConfigMap {namespace}/{NAME}: {error}") from None
+
+
+def find_deployed(cluster: Cluster, namespace: str) -> Deployed | None:
+    """None also for a ConfigMap that is damaged, which an update then writes afresh."""
+    try:
+        return read_deployed(cluster, namespace)
+    except NotDeployed:
+        return None
 
 
 def find_admitted_images(cluster: Cluster, namespace: str, deployed: Deployed | None) -> Sequence[str]:

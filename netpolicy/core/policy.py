@@ -35,10 +35,6 @@ _PUBLIC_RESOLVERS = (
 )
 
 
-def egress_of(*, gateway: bool, proxy: bool) -> Egress:
-    return "gateway" if gateway else "proxy" if proxy else "direct"
-
-
 class Policy(Section):
     """Where callbacks may go, and how they get there."""
 
@@ -97,7 +93,7 @@ class Policy(Section):
 
     @property
     def egress(self) -> Egress:
-        return egress_of(gateway=bool(self.gateway), proxy=bool(self.proxy))
+        return "gateway" if self.gateway else "proxy" if self.proxy else "direct"
 
     @cached_property
     def digest(self) -> str:

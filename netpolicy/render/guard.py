@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from netpolicy.core.document import PolicyError
 from netpolicy.core.fields import Addresses, Cidrs
 from netpolicy.core.peers import Endpoint
-from netpolicy.core.policy import Egress, Policy, egress_of
+from netpolicy.core.policy import Egress, Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.core.version import VERSION
 from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES
@@ -94,7 +94,7 @@ class Guard:
         """From a policy alone. One that names its resolver is taken as it is, and any other as it would be deployed."""
         addresses: dict[str, Any] = {role: getattr(policy, role) for role in SERVICES}
         intent = policy.model_copy(update=dict.fromkeys(SERVICES, ())) if any(addresses.values()) else policy
-        egress = egress_under_review(policy, direct=direct)
+        egress = egress_of(policy, direct=direct)
         families = tuple(sorted({address.version for address in policy.resolver})) or FAMILIES
         if not policy.resolver:
             addresses = {role: addresses[role] or PLACEHOLDERS[role] for role in services_for(egress)}
@@ -139,19 +139,17 @@ class Guard:
         return Policy.parse(settings | found)
 
 
-def planned_egress(intent: Policy, *, direct: bool) -> Egress:
-    """How a deployment of this intent leaves: by the gateway, unless it asks for something else."""
+def egress_of(policy: Policy, *, direct: bool = False) -> Egress:
+    """A deployed policy names its resolver, and tells its way out. An intent gets the gateway unless it opts out."""
+    return policy.egress if policy.resolver or policy.proxy or direct else "gateway"
+
+
+def require_intent(policy: Policy, *, direct: bool) -> None:
     for key in SERVICES:
-        if getattr(intent, key):
+        if getattr(policy, key):
             raise PolicyError(f"{key}: is set by the deployment; remove it")
-    if direct and intent.proxy:
+    if direct and policy.proxy:
         raise PolicyError("direct_egress: cannot be used together with proxy")
-    return egress_of(gateway=not (direct or intent.proxy), proxy=bool(intent.proxy))
-
-
-def egress_under_review(policy: Policy, *, direct: bool = False) -> Egress:
-    """A policy that names its resolver is a deployed one, and tells. Any other is taken as an intent."""
-    return policy.egress if policy.resolver or policy.gateway or policy.proxy else "direct" if direct else "gateway"
 
 
 def services_for(*paths: Egress) -> list[str]:

@@ -37,6 +37,7 @@ def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, veri
     assert "deployment.json" not in get("configmap", "-n", "released", "callback-guard")["data"]
     workloads.apply_agent("released", image=release.AGENT, patch_from=released_command)
     services, resources, running = addresses("released-guard"), stack.resources(), pods.uids("released")
+    deployment = get("deployment", "-n", "released", "executor")["metadata"]["uid"]
 
     report = verify("--namespace", "released")
     assert report["failures"] == {}
@@ -64,6 +65,7 @@ def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, veri
         assert addresses("released-guard") == services
         assert workloads.pod_security("released") == workloads.pod_security("released-guard") == "privileged"
         workloads.replace_agent(world, "released")
+    assert get("deployment", "-n", "released", "executor")["metadata"]["uid"] == deployment
     stack.destroy()
 
 

@@ -6,6 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import httpx
+
 from tests.lab import pods
 from tests.lab.node import get
 from tests.lab.waiting import eventually
@@ -18,14 +20,18 @@ def address_of(namespace, service="executor"):
 @contextmanager
 def steady_flow(world, *agents, pause=0.2):
     """Every request to these addresses is answered, and every task's end reaches its receiver."""
-    stop, paths = threading.Event(), []
+    stop, paths, failures = threading.Event(), [], []
 
     def send():
         while not stop.wait(pause):
             for agent in agents:
                 paths.append(f"/{secrets.token_hex()}")
-                response = pods.ask_agent(agent, f"https://hooks.partner.example{paths[-1]}")
-                assert "result" in response, (time.strftime("%T"), response["error"]["message"])
+                try:
+                    failure = pods.ask_agent(agent, f"https://hooks.partner.example{paths[-1]}").get("error")
+                except httpx.TransportError as error:
+                    failure = {"message": repr(error)}
+                if failure:
+                    failures.append(f"{time.strftime('%T')} {agent}: {failure['message']}")
 
     def missing():
         ended = {request.target for request in list(world.receiver.requests) if b"TASK_STATE_COMPLETED" in request.body}
@@ -39,5 +45,6 @@ def steady_flow(world, *agents, pause=0.2):
         finally:
             stop.set()
     sending.result()
+    assert not failures, f"{len(failures)} of {len(paths)} failed, from {failures[0]} to {failures[-1]}"
     eventually(lambda: not missing(), 30, pause=1)
     print(f"{len(paths)} tasks, none lost")

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -63,6 +64,7 @@ class Stack:
         self.file.write_text(yaml.safe_dump({**kept, "config": {f"{self.project}:{k}": v for k, v in config.items()}}))
 
     def up(self, *options):
+        print(time.strftime("%T"), "pulumi up", *options)  # to lay beside a flow's failures
         return self.pulumi(*UP, *options)
 
     def failed_up(self):

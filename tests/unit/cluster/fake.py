@@ -26,7 +26,7 @@ class FakeCluster(Cluster):
 
     def add(self, new):
         """Gives the stored object, which a test may change."""
-        stored = json.loads(json.dumps(new))
+        stored = json.loads(json.dumps(new, default=lambda unknown: None))
         stored["metadata"].setdefault("uid", f"uid-{next(_uids)}")
         collection = _path(new["kind"], new["metadata"].get("namespace"))
         self.objects[f"{collection}/{new['metadata']['name']}"] = stored

@@ -1,12 +1,14 @@
 """The stages of `pulumi up`, on Pulumi's mocks and a cluster in memory."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pulumi
 import pytest
 from pulumi.runtime.settings import SETTINGS
 from pulumi.runtime.stack import wait_for_rpcs
+from pulumi_kubernetes import Provider
 
 from infra import EgressGuard, update
 from netpolicy import Policy
@@ -34,13 +36,14 @@ class Engine(pulumi.runtime.Mocks):
 
     def new_resource(self, args):
         if not args.typ.startswith("kubernetes:"):
-            return args.name, {}
+            return args.name, args.inputs
         if args.resource_id == "kube-system":
             return args.resource_id, self.providers_cluster.get("Namespace", "kube-system")
         new = {**args.inputs, "metadata": {"name": f"{args.name}-0", **args.inputs["metadata"]}}
         live = self.cluster.counterpart(new)
         if args.typ.endswith("Patch"):
-            live["metadata"]["labels"] = new["metadata"].get("labels", {})
+            if not live["metadata"].get("managedFields"):  # or else another manager holds the label too
+                live["metadata"]["labels"] = new["metadata"].get("labels", {})
             self.events.append(f"label {new['metadata']['name']}")
             return args.name, live
         if new["kind"] == "Service":
@@ -59,10 +62,12 @@ class Engine(pulumi.runtime.Mocks):
         async def program():
             SETTINGS.outputs.clear()  # of a program that failed
             pulumi.runtime.set_mocks(self, "project", "stack", preview=preview)
-            guard = EgressGuard("guard", **{"image": "guard:1", **arguments})
-            guard.protect({"containers": [{"name": "app"}]}).apply(protected.append)
+            late = {key: make() for key, make in arguments.items() if callable(make)}  # these need Pulumi's runtime
+            guard = EgressGuard("guard", **{"image": "guard:1", **arguments, **late})
+            (spec := guard.protect({"containers": [{"name": "app"}]})).apply(protected.append)
             try:
                 await wait_for_rpcs()
+                self.behind_the_spec = {type(each).__name__ for each in await spec.resources()}
             finally:
                 await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
@@ -104,6 +109,12 @@ def test_it_checks_proves_and_then_switches(engine):
     rendered = manifests(read_deployed(engine.cluster, "agents").guard)
     auto_named = [server.config for server in rendered.servers.values()]
     assert {describe(each) for each in rendered if each not in auto_named} <= set(engine.events)
+
+
+def test_a_workloads_spec_depends_on_nothing_that_pulumi_might_replace(engine):
+    """Or Pulumi would delete the workload along with it. A component stands for all of its resources."""
+    engine.up()
+    assert engine.behind_the_spec == {"Namespace", "NamespacePatch"}
 
 
 def test_an_update_that_changes_nothing_still_proves_the_way_out(engine):
@@ -157,6 +168,24 @@ def test_a_refusal_comes_before_any_change(engine, there, arguments, message, pr
     assert engine.events == []
 
 
+def unknown():
+    return pulumi.Output.from_input(pulumi.UNKNOWN)
+
+
+def on_a_cluster_yet_to_be_made():
+    return pulumi.ResourceOptions(providers=[Provider("later", kubeconfig=unknown())])
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"image": unknown}, {"opts": on_a_cluster_yet_to_be_made}], ids=["image", "cluster"]
+)
+def test_a_preview_shows_every_resource_and_no_placeholder_for_what_it_does_not_know(engine, arguments):
+    assert engine.up(preview=True, **arguments) is None
+    assert {"Deployment agents-guard/gateway", "ConfigMap agents/callback-guard", "label agents"} <= set(engine.events)
+    assert '"image": "unknown"' not in json.dumps(engine.cluster.objects)
+    assert "192.0.2.53" not in json.dumps(engine.cluster.objects)
+
+
 def test_it_refuses_to_read_one_cluster_and_deploy_to_another(engine):
     engine.providers_cluster = FakeCluster()
     with pytest.raises(pulumi.RunError, match="Pulumi deploys to another cluster"):
@@ -170,3 +199,21 @@ def test_a_removal_takes_the_label_off_first_and_needs_no_working_server(engine)
     assert engine.up(removing=True) == {"containers": [{"name": "app"}]}
     assert engine.touched_the_executors_namespace()[0] == "label agents"
     assert engine.cluster.get("Namespace", "agents")["metadata"]["labels"] == {}
+
+
+def test_a_removal_as_the_first_update_after_an_upgrade_takes_the_old_label_off(engine):
+    owned = {"f:metadata": {"f:labels": {f"f:{POD_SECURITY_LABEL}": {}}}}
+    for name in ("agents", "agents-guard"):
+        stored = engine.cluster.add(manifest("Namespace", name, labels={POD_SECURITY_LABEL: "privileged"}))
+        stored["metadata"]["managedFields"] = [{"manager": "pulumi-kubernetes-1a2b", "fieldsV1": owned}]
+    engine.up(removing=True)
+    metadata = engine.cluster.get("Namespace", "agents")["metadata"]
+    assert (metadata["labels"], metadata["managedFields"]) == ({}, [])
+
+
+@pytest.mark.parametrize("file", ["policy.json", "deployment.json"])
+def test_a_damaged_pod_config_is_written_afresh_and_no_image_is_forgotten(engine, file):
+    engine.up()
+    engine.cluster.get("ConfigMap", "callback-guard", "agents")["data"][file] = "{"
+    engine.up(image="guard:2")
+    assert read_deployed(engine.cluster, "agents").facts.images == ("guard:2", "guard:1")
