@@ -95,6 +95,13 @@ def test_a_pod_is_refused_with_the_fix(spec, path):
         assert "violates PodSecurity" in refusal(apply, pods.manifest("restricted", altered | {"initContainers": []}))
 
 
+@pytest.mark.parametrize("path", [*UNRESTRICTED, f"{FIREWALL}.command"])
+def test_the_servers_namespace_is_privileged_in_its_label_alone(spec, path):
+    value, fix = (UNRESTRICTED | UNGUARDED)[path]
+    assert refusal(apply, pods.manifest("agents-guard", spec)) == ""
+    assert fix in refusal(apply, pods.manifest("agents-guard", changed(spec, path, value)))
+
+
 def test_a_running_pod_cannot_be_given_privileges(spec, executor):
     def patch(change, *options):
         target = ("pod", "-n", "agents", executor.name, DEPLOYER)
