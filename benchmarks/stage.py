@@ -21,6 +21,7 @@ from tests.lab.sealed import shadow
 DIRECT, GUARDED = "direct", "guarded"
 
 logging.getLogger("executor_client").addHandler(logging.NullHandler())
+logging.getLogger("a2a").setLevel(logging.ERROR)
 
 
 @contextmanager

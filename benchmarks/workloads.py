@@ -24,7 +24,7 @@ from examples.agent.agent import card
 from executor_client import Limits
 
 TASKS, HOSTS, EVENTS_A_SECOND, SECONDS = 200, 50, 5, 60
-STOCK_SECONDS = 20  # the stock sender's tasks take several times as long as planned
+STOCK_SECONDS = 3  # the stock sender's tasks take many times as long as planned
 CPU_ROUNDS = 15
 
 

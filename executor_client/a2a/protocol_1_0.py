@@ -47,6 +47,8 @@ class NextRequest:
         first = self.events[0]
         if self.receiver.pieces_of == first.id:
             return await self._next_piece(first)
+        if not (catching_up or self.receiver.has_gaps or first.is_placeholder):
+            return await self._as_it_is(first)
         covered = until_kept(self.events)
         placeholders = tuple(event.id for event in covered if event.is_placeholder)
         has_gaps = self.receiver.has_gaps or bool(placeholders)

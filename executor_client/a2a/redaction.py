@@ -28,6 +28,7 @@ _SENSITIVE = re.compile(
     re.IGNORECASE,
 )
 _WITHHELD = "[withheld]"
+_RECORDING_NOTHING = (ProxyTracer, NoOpTracer)
 
 
 class Withheld(Exception):
@@ -114,7 +115,7 @@ class _Tracing(_Proxy):
 
     def get_tracer(self, *arguments: Any, **keywords: Any) -> Any:
         tracer = self.wrapped.get_tracer(*arguments, **keywords)
-        return tracer if isinstance(tracer, ProxyTracer | NoOpTracer) else _Tracer(tracer)  # those record nothing
+        return tracer if type(tracer) in _RECORDING_NOTHING else _Tracer(tracer)
 
 
 @contextmanager

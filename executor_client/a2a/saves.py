@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from a2a.server.context import ServerCallContext
 from a2a.types import Task
 
 from executor_client.a2a.tracker import Listener, Tracker
@@ -29,8 +28,7 @@ class _WatchedSave:
             result = await self.save(task, *arguments, **keywords)
         finally:
             record.saves_running -= 1
-        contexts = (each for each in (*arguments, *keywords.values()) if isinstance(each, ServerCallContext))
-        self.tracker.on_saved(record, task, next(contexts, None))
+        self.tracker.on_saved(record, task, arguments[0] if arguments else keywords.get("context"))
         return result
 
 

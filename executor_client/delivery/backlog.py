@@ -135,11 +135,13 @@ class Backlog:
         is_shared = len(account.backlogs) > 1 and any(
             other is not self and other.events.get(event.id) is event for other in account.backlogs
         )
-        spare, total = (0, 0) if is_shared else (_spare_bytes(event), event.size + len(event.task))
-        if not event.is_kept and not event.is_placeholder:
-            spare += _EVENT_BYTES
+        total = _EVENT_BYTES if is_shared else _EVENT_BYTES + event.size + len(event.task)
+        if event.is_kept:
+            spare = 0 if is_shared else _spare_bytes(event)
+        else:
+            spare = total if event.size or not event.recoverable else 0
         self._budget.events += sign
-        self._budget.charge(account, sign * spare, sign * (total + _EVENT_BYTES))
+        self._budget.charge(account, sign * spare, sign * total)
 
 
 def _spare_bytes(event: Event) -> int:
@@ -157,9 +159,12 @@ class Budget:
 
     def charge(self, account: Account, spare: int, total: int) -> None:
         holdings = self._callers.get(account.caller) or self._callers.setdefault(account.caller, _Holdings())
-        for each in (self, holdings, account):
-            each.spare += spare
-            each.total += total
+        self.spare += spare
+        self.total += total
+        holdings.spare += spare
+        holdings.total += total
+        account.spare += spare
+        account.total += total
         if account.total:
             holdings.accounts.add(account)
         else:

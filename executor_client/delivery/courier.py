@@ -19,6 +19,7 @@ from enum import StrEnum
 
 from executor_client.current_policy import CurrentPolicy
 from executor_client.delivery import retry
+from executor_client.delivery.checked_urls import CheckedUrls
 from executor_client.delivery.composer import Composer, Parcel
 from executor_client.delivery.events import Event, Kind
 from executor_client.delivery.line import Claim, TaskUsage
@@ -30,7 +31,7 @@ from executor_client.outcome import AttemptFailed, Outcome
 from executor_client.report import Report, Reporter, Stage, log_bug
 from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport, Reply
-from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_url, parse_url
+from netpolicy.core.verdict import CallbackRejected, CallbackUrl
 
 BEHIND_SECONDS = 5
 _BEHIND_SECONDS_WHEN_PRESSED = 1  # when slots are short, or in a drain
@@ -71,6 +72,7 @@ class Courier:
 
     def __post_init__(self) -> None:
         self.slots: Slots[Lane] = Slots(self.limits.concurrency, self._start)
+        self._urls = CheckedUrls(self.policy)
         self._ready: list[Lane] = []
         self._workers: set[asyncio.Task[None]] = set()
         self._workers_looking = 0
@@ -79,7 +81,13 @@ class Courier:
     def open_lane(self, callback: Callback, task: TaskUsage, *, urgent: bool) -> Lane:
         key, now = callback.key, asyncio.get_running_loop().time()
         lane = Lane(
-            (key.owner, key.instance), _host(callback.url), task, urgent, key=key, url=callback.url, moved_at=now
+            (key.owner, key.instance),
+            self._urls.host(callback.url),
+            task,
+            urgent,
+            key=key,
+            url=callback.url,
+            moved_at=now,
         )
         lane.is_last_attempt = self.limits.attempts == 1
         self.slots.claim(lane)
@@ -145,7 +153,7 @@ class Courier:
             if callback is None:
                 await self.abandon(lane.key, Outcome.DELETED)
             elif callback.url != lane.url:  # the slot was granted for another host
-                lane.url, lane.host, lane.has_more = callback.url, _host(callback.url), True
+                lane.url, lane.host, lane.has_more = callback.url, self._urls.host(callback.url), True
             elif (owed := await self.outbox.read(lane.key)).events:
                 return await self._deliver(lane, callback, owed)
         except StoreUnavailable:
@@ -226,7 +234,7 @@ class Courier:
     ) -> tuple[StrEnum, Reply | None]:
         ours = [(DELIVERY_ID, delivery.id.encode()), (SEQUENCE, b"%d" % delivery.sequence)]
         try:
-            url = check_url(callback.url, self.policy())
+            url = self._urls.checked(callback.url)
             reply = await self.composer.send(
                 callback, parcel, secret_headers(callback), lambda more, body: self._post(lane, url, ours + more, body)
             )
@@ -288,9 +296,3 @@ class Courier:
 def _last_of(parcel: Parcel, owed: Owed) -> Event | None:
     last = max(parcel.contents.event_ids, default=None)
     return next((event for event in owed.events if event.id == last), None)
-
-
-def _host(url: str) -> str:
-    with suppress(CallbackRejected):  # the attempt will refuse it
-        return parse_url(url).host
-    return ""

@@ -29,7 +29,7 @@ from executor_client.report import Report, Reporter, log_bug
 from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport
 
-_READERS = 256
+_READERS = 128
 _UNWATCHED_SECONDS = 1
 _UNWATCHED_BYTES = 256 * KIB  # an inbox that holds more does not wait out the second
 _NOBODY = ("", "")

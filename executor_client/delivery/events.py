@@ -23,6 +23,9 @@ class Kind(StrEnum):
     """A body that was given to `CallbackClient`."""
 
 
+_INTERRUPTION = Kind.INTERRUPTION  # an enum's attributes are slow to read
+
+
 class Event(NamedTuple):
     id: int
     """Greater than that of the task's earlier events."""
@@ -45,7 +48,7 @@ class Event(NamedTuple):
     @property
     def is_kept(self) -> bool:
         """Whether a receiver must see it, whatever follows."""
-        return self.final or self.kind is Kind.INTERRUPTION
+        return self.final or self.kind is _INTERRUPTION
 
     @property
     def is_placeholder(self) -> bool:

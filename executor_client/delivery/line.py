@@ -28,6 +28,9 @@ class Standing(IntEnum):
     SLOW = 2
 
 
+_STANDINGS = tuple(Standing)
+
+
 @dataclass(slots=True, eq=False)
 class TaskUsage:
     held: int = 0
@@ -61,10 +64,12 @@ class Claim:
 
 
 class Line:
-    __slots__ = ("_heaps", "_standing_of", "beside_others", "held", "turn", "waiting")
+    __slots__ = ("_heaps", "_standing_of", "beside_others", "held", "is_empty_handed", "turn", "waiting")
 
     def __init__(self, standing_of: Callable[[Claim], Standing]) -> None:
         self.held = self.waiting = self.turn = 0
+        self.is_empty_handed = False
+        """Whether it is listed as waiting without a slot."""
         self.beside_others: dict[TaskUsage, list[Claim]] = {}
         """Claims of tasks that hold a slot."""
         self._heaps: tuple[list[tuple[float, int, Claim]], ...] = ([], [], [])
@@ -100,7 +105,7 @@ class Line:
 
     def firsts(self) -> list[Claim]:
         """The first of each standing, among the claims of tasks that hold no slot, in order."""
-        while any(map(self._correct_head, Standing)):
+        while any(map(self._correct_head, _STANDINGS)):
             pass
         return [claim for *_, claim in sorted(heap[0] for heap in self._heaps if heap)]
 

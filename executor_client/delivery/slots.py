@@ -62,7 +62,7 @@ class Slots(Generic[C]):
 
     def claim(self, claim: C) -> None:
         now = asyncio.get_running_loop().time()
-        self._list(self._enter(claim, now))
+        self._enter(claim, now)
         self._grant(now)
 
     def hasten(self, claim: C) -> None:
@@ -82,15 +82,16 @@ class Slots(Generic[C]):
             successor, self._taken_back, seconds = self._taken_back[1], None, max(seconds or 0, SLOW_SECONDS)
         if seconds is not None:
             self._remember(claim, seconds, now)
-        if not claim.task.held:
+        if self._waiting and not claim.task.held:
             for each in [each for each in self._engaged if claim.task in each.beside_others]:
                 each.on_task_idle(claim.task)
                 self._list(each)
         if again:
             self._enter(claim, now)
-        self._list(line)
-        if not line.held and not line.waiting:
-            del self._lines[claim.caller]
+        else:
+            self._list(line)
+            if not line.held and not line.waiting:
+                del self._lines[claim.caller]
         if successor and successor.is_waiting and successor.task.held < CONCURRENCY_PER_TASK:
             self._give(successor, now)
         self._grant(now)
@@ -114,25 +115,32 @@ class Slots(Generic[C]):
         if self._check:
             self._check.cancel()
 
-    def _enter(self, claim: Claim, now: float) -> Line:
+    def _enter(self, claim: Claim, now: float) -> None:
         line = self._lines.get(claim.caller) or self._lines.setdefault(claim.caller, Line(self._standing))
-        if not line.waiting:
-            line.turn = next(self._turns)
-        claim.since = now
-        line.add(claim)
-        self._waiting += 1
         last_caller, last_time = self._last_claim
         if last_caller != claim.caller:
             self._company_until = last_time + _COMPANY_SECONDS
         self._last_claim = claim.caller, now
-        return line
+        claim.since, claim.standing = now, self._standing(claim)
+        is_free = not self._waiting and len(self._holders) < self._size and claim.task.held < CONCURRENCY_PER_TASK
+        if is_free and self._leaves_room(claim, now):
+            self._hold(claim, line, now)
+            return
+        if not line.waiting:
+            line.turn = next(self._turns)
+        line.add(claim)
+        self._waiting += 1
+        self._list(line)
 
     def _list(self, line: Line) -> None:
         if line.held or line.beside_others:
             self._engaged[line] = None
         else:
             self._engaged.pop(line, None)
+        if not line.waiting and not line.is_empty_handed:
+            return
         standings = [claim.standing for claim in line.firsts()] if line.waiting and not line.held else ()
+        line.is_empty_handed = bool(standings)
         for standing, lines in enumerate(self._empty_handed):
             if standing in standings:
                 lines[line] = None
@@ -154,6 +162,9 @@ class Slots(Generic[C]):
             self._warn_once()
         line.remove(claim)
         self._waiting -= 1
+        self._hold(claim, line, now)
+
+    def _hold(self, claim: Claim, line: Line, now: float) -> None:
         self._holders.add(claim)
         self._count(claim, line, +1)
         line.turn, claim.since, claim.task.has_had_a_turn = next(self._turns), now, True

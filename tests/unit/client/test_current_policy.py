@@ -52,6 +52,8 @@ async def test_registration_and_delivery_follow_the_file(file, internet, logged)
     reports = []
     async with CallbackClient(anyone, network=internet, on_report=reports.append) as client:
         await client.registry.put(ALICE, "task", "old", f"https://{OLD}/")
+        await client.send("task", b"{}")
+        await client.flush()
         with pytest.raises(CallbackRejected, match="not_partner"):
             await client.registry.put(ALICE, "task", "new", f"https://{NEW}/")
         swap(file, only(NEW))

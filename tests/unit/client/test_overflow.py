@@ -137,4 +137,4 @@ async def test_what_is_counted_for_many_small_tasks_is_what_they_take(clock, out
             taken = tracemalloc.get_traced_memory()[0] - registered
         finally:
             tracemalloc.stop()
-        assert taken < 1.2 * rig._dispatcher.budget.total
+        assert taken < 1.1 * rig._dispatcher.budget.total + 300_000  # which is for the readers of the store
