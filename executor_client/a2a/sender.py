@@ -27,13 +27,17 @@ class Sender(PushNotificationSender):
 
     async def send_notification(self, task_id: str, event: PushNotificationEvent) -> None:
         has_work = self.tracker.on_pushed(self, task_id, event)
-        record = self.tracker.find(task_id)
-        if record and self._plugins.has_push_hooks and record.busy_listeners:
+        if not (record := self.tracker.find(task_id)) or not record.busy_listeners:
+            return
+        if self._plugins.has_push_hooks:
             record.variables = contextvars.copy_context()
         if has_work:
             await asyncio.sleep(0)  # lets deliveries run beside an executor that never yields
-            if record and record.state is not State.ENDED:
+            if record.state is not State.ENDED:
                 await self.dispatcher.wait_for_receivers(task_id, patient=record.barrier == record.last_event)
+
+    def passes_over(self, task_id: str, event: Event) -> bool:
+        return self.dispatcher.passes_over(task_id, event)
 
     def publish(self, record: Record, event: Event) -> bool:
         return self.dispatcher.publish(record.id, event, lambda: self._caller(record))

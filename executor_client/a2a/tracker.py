@@ -55,6 +55,8 @@ class Listener(Protocol):
     callbacks: Hashable
     """Equal for guards that send to the same callbacks."""
 
+    def passes_over(self, task_id: str, event: Event) -> bool: ...
+
     def publish(self, record: "Record", event: Event) -> bool: ...
 
     def end(self, task_id: str) -> None: ...
@@ -151,6 +153,8 @@ class Tracker:
             record.barrier = event.id
         self._tell(record, message, event)
         record.told_status = _status_hash(message) if event.final else None
+        if not record.was_registered and listener.passes_over(task_id, event):
+            return False
         return self._publish(record, listener, event)
 
     def on_registered(self, listener: Listener, task_id: str, task: Task | None, context: ServerCallContext) -> None:
@@ -253,7 +257,10 @@ class Tracker:
     def _record(self, task_id: str) -> Record:
         if record := self._busy.get(task_id):
             return record
-        self._rest(record := self._idle.pop(task_id, None) or Record(task_id))
+        if record := self._idle.get(task_id):
+            self._idle.move_to_end(task_id)
+        else:
+            self._rest(record := Record(task_id))
         return record
 
     def _rest(self, record: Record) -> None:

@@ -91,6 +91,17 @@ class Dispatcher:
             task.timer = loop.call_at(task.next_read, self._ask_store, task, context=contextvars.Context())
         return task.needs_store
 
+    def passes_over(self, task_id: str, event: Event) -> bool:
+        """True if the event need not be published: the task has no callback, and no other replica can give it one."""
+        task = self._idle.get(task_id)
+        if not task or task.may_have_callbacks or self._store.shared:
+            return False
+        if event.is_kept or event.published_at >= task.next_read:
+            return False
+        if event.has_content and event.recoverable:
+            task.last_content = event.id
+        return True
+
     def end(self, task_id: str) -> None:
         """For a task that ends without a final event."""
         if not self._is_closed:
@@ -369,8 +380,9 @@ class Dispatcher:
         return len(events)
 
     def _on_drop(self, key: Key, event: Event) -> None:
-        if (renders := self._busy[key.task_id].renders) and not key.config_id:
-            renders.pop(event.id, None)
+        task = self._busy[key.task_id]
+        if task.renders and event.id not in task.inbox.events:
+            task.renders.pop(event.id, None)
         self._report_loss(Outcome.OVERFLOW, key, event)
 
     def _report_loss(self, outcome: Outcome, key: Key, event: Event) -> None:

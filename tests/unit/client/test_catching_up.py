@@ -305,15 +305,18 @@ class Counting(FlakyStore):
         await super().finish(task_id)
 
 
-async def test_a_task_without_callbacks_is_not_rendered_and_hardly_asked_about(clock, monkeypatch):
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_task_without_callbacks_is_not_rendered_and_hardly_asked_about(clock, monkeypatch, shared):
+    monkeypatch.setattr(Counting, "shared", shared)
     monkeypatch.setattr("executor_client.a2a.bodies.MessageToDict", None)
     async with Agent(store=Counting()) as agent:
-        await agent.run([*chunks(300, 0.01), DONE])
+        await agent.run([*chunks(100, 0.03), DONE])
     assert (agent.store.calls <= 6, agent.reports) == (True, [])
 
 
 @pytest.mark.parametrize("where", ["here", "on another replica"])
 async def test_a_callback_that_comes_in_the_middle_of_a_task_misses_nothing(agent, where):
+    agent.store.shared = where != "here"
     task_id = await agent.run([*chunks(30, 0.1), DONE], wait=False)
     await asyncio.sleep(1.55)
     async with Agent(agent.tasks, store=agent.store) as other:
