@@ -1,6 +1,7 @@
 """How many deliveries run at once, and whose."""
 
 import asyncio
+import os
 import random
 
 import pytest
@@ -183,3 +184,24 @@ async def test_the_log_says_once_that_slots_are_short(rig, caplog, tasks, warnin
     await load(rig, hosts(1), tasks, seconds=1, events=5)
     await rig.flush()
     assert caplog.text.count("Limits(concurrency=") == warnings
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FAIRNESS_SEEDS", "6"))))
+async def test_any_mix_of_callers_keeps_to_the_limits_and_leaves_nobody_waiting(clock, seed):
+    draw, expected = random.Random(seed), 0
+    concurrency = draw.choice([1, 2, 4, 4, 9])
+    async with Rig(clock, concurrency=concurrency, attempts=draw.choice([1, 3, 3])) as rig:
+        callbacks = {str(task): draw.sample(hosts(8), draw.choice([1, 1, 2, 6])) for task in range(8)}
+        for task_id, its_hosts in callbacks.items():
+            for host in its_hosts:
+                await rig.register(task_id, host, host, Caller(draw.choice("abcde"[: 1 + seed % 5])))
+        for task_id in draw.choices(list(callbacks), k=25):
+            rig.delays[draw.choice(hosts(8))] = draw.choice([0, 0.1, 1, 3, FOREVER])
+            rig.publish(task_id, b"{}")
+            expected += len(callbacks[task_id])
+            await asyncio.sleep(draw.choice([0, 0.1, 2]))
+        await rig.flush()
+    assert rig.peak.pop(None) <= concurrency
+    assert max(rig.peak.values()) <= 4
+    assert len(rig.outcomes()) == expected
+    assert set(rig.outcomes()) <= {Outcome.DELIVERED, Outcome.TIMEOUT}
