@@ -185,8 +185,10 @@ class Budget:
         if self.total > MAX_FINAL_BYTES:
             self._shed(lambda each: each.total, MAX_FINAL_BYTES, Backlog.shed_anything)
 
-    def is_long(self, backlog: Backlog) -> bool:
-        return len(backlog.events) >= self.limits.queue_events * _CROWDED
+    def is_long(self, backlog: Backlog, inbox: Backlog) -> bool:
+        """With what is still to come to it from the inbox."""
+        coming = 0 if backlog is inbox else len(inbox.events)
+        return len(backlog.events) + coming >= self.limits.queue_events * _CROWDED
 
     def is_short(self) -> bool:
         return self.spare >= self.limits.queue_bytes * _CROWDED
@@ -200,6 +202,9 @@ class Budget:
         return holdings.spare * len(self._callers) >= crowded and (
             account.spare * len(holdings.accounts) >= holdings.spare
         )
+
+    def held_by(self, caller: CallerId) -> int:
+        return self._callers[caller].total if caller in self._callers else 0
 
     def would_cost(self, caller: CallerId, size: int, *, kept: bool) -> bool:
         """Whether an event of this size would pass a bound, with this caller over its share."""

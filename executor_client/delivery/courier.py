@@ -180,7 +180,7 @@ class Courier:
         category, reply = await self._attempt(lane, callback, parcel, delivery)
         status = reply.status if reply else None
         lane.is_failing = category in retry.TRANSIENT
-        lane.is_stuck |= category is Outcome.TIMEOUT
+        lane.is_stuck |= category is Outcome.TIMEOUT and not self.slots.is_taking_back(lane)
         if lane.is_failing and delivery.attempts < self.limits.attempts:
             await self._settle(lane, owed, progress, ())
             self._report("retry", category, lane.key, _last_of(parcel, owed), delivery.attempts, status)

@@ -62,7 +62,6 @@ class Dispatcher:
         self._readers: set[asyncio.Task[None]] = set()
         self._readers_running = self._readers_starting = 0
         self._flushes: list[asyncio.Future[None]] = []
-        self._last_delivery = float("-inf")
         self._is_closed = False
 
     def publish(
@@ -124,17 +123,11 @@ class Dispatcher:
             await self._backpressure.pause(task)
 
     async def wait_for_room(self, task_id: str, size: int, *, final: bool) -> None:
-        """Until an event of this size can be published without pushing out another, or nothing moves any more."""
-        clock = asyncio.get_running_loop().time
-        started = clock()
+        """Until an event of this size can be published without pushing out another, or waiting makes no room."""
         while True:
             await self.wait_for_receivers(task_id, patient=True)
             task = self._busy.get(task_id) or self._idle.get(task_id)
-            if (
-                not self.budget.would_cost(task.account.caller if task else _NOBODY, size, kept=final)
-                or clock() - max(started, self._last_delivery) > self._limits.request_seconds
-                or (task and (task.is_store_down or any(lane.is_stuck for lane in task.lanes.values())))
-            ):
+            if not self._backpressure.lacks_room(task.account.caller if task else _NOBODY, size, kept=final):
                 return
             await self._backpressure.pause(task)
 
@@ -205,7 +198,7 @@ class Dispatcher:
         return (
             asyncio.get_running_loop().time() < task.next_read
             and task.account.total < _UNWATCHED_BYTES
-            and not self.budget.is_long(task.inbox)
+            and not self.budget.is_long(task.inbox, task.inbox)
             and not self.budget.is_short()
         )
 
@@ -239,6 +232,7 @@ class Dispatcher:
                     task.needs_store = False
                     self._advance(task)
                 else:
+                    self._backpressure.on_change(task)
                     await asyncio.sleep(retry.pause(self._limits, 1))
                     self._for_the_store.append(task)
         finally:
@@ -254,14 +248,14 @@ class Dispatcher:
             if task.has_ended and not task.inbox.events and not task.lanes:
                 await self._finish(task)
         except StoreUnavailable:
-            task.is_store_down = True
+            self._backpressure.is_store_down = True
             self._report(Report("retry", Outcome.STORE_UNAVAILABLE, task.id, ""))
             return False
         except Exception as error:
             log_bug("a call to the store", error)
             self._abandon_inbox(task, Outcome.INTERNAL_ERROR)
             task.has_ended &= bool(task.lanes)
-        task.is_store_down = False
+        self._backpressure.is_store_down = False
         return True
 
     async def _empty_inbox(self, task: TaskDelivery) -> None:
@@ -351,15 +345,12 @@ class Dispatcher:
 
     def _after_turn(self, lane: Lane) -> None:
         task = self._busy[lane.key.task_id]
-        self._last_delivery = max(self._last_delivery, lane.moved_at if lane.request_seconds is not None else 0)
         if not lane.has_more:
             del task.lanes[lane.key]
         self._advance(task)
 
     def _advance(self, task: TaskDelivery) -> None:
-        if task.moved:
-            task.moved.set()
-            task.moved = None
+        self._backpressure.on_change(task)
         if task.needs_store or task.timer:
             return
         if task.inbox.events or (task.has_ended and not task.lanes):
@@ -370,8 +361,10 @@ class Dispatcher:
                 self._rest(task)
 
     def _is_crowded(self, key: Key) -> bool:
-        account = self._busy[key.task_id].account
-        return self.budget.is_heavy(account) or any(b.key == key and self.budget.is_long(b) for b in account.backlogs)
+        task = self._busy[key.task_id]
+        return self.budget.is_heavy(task.account) or any(
+            backlog.key == key and self.budget.is_long(backlog, task.inbox) for backlog in task.account.backlogs
+        )
 
     def _abandon_inbox(self, task: TaskDelivery, outcome: Outcome) -> int:
         events, task.renders = task.inbox.remove(list(task.inbox.events)), None

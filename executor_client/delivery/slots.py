@@ -78,7 +78,7 @@ class Slots(Generic[C]):
         self._count(claim, line, -1)
         self._holders.remove(claim)
         successor = None
-        if self._taken_back and self._taken_back[0] is claim:
+        if self._taken_back and self.is_taking_back(claim):
             successor, self._taken_back, seconds = self._taken_back[1], None, max(seconds or 0, SLOW_SECONDS)
         if seconds is not None:
             self._remember(claim, seconds, now)
@@ -97,6 +97,9 @@ class Slots(Generic[C]):
         self._grant(now)
         if successor:
             self._take_back(now)
+
+    def is_taking_back(self, claim: Claim) -> bool:
+        return self._taken_back is not None and self._taken_back[0] is claim
 
     def has_waiting(self, caller: CallerId) -> bool:
         return caller in self._lines and self._lines[caller].waiting > 0
@@ -133,13 +136,14 @@ class Slots(Generic[C]):
         self._list(line)
 
     def _list(self, line: Line) -> None:
+        # First, because looking at a line's heads may move claims to `beside_others`.
+        standings = [claim.standing for claim in line.firsts()] if line.waiting and not line.held else ()
         if line.held or line.beside_others:
             self._engaged[line] = None
         else:
             self._engaged.pop(line, None)
-        if not line.waiting and not line.is_empty_handed:
+        if not standings and not line.is_empty_handed:
             return
-        standings = [claim.standing for claim in line.firsts()] if line.waiting and not line.held else ()
         line.is_empty_handed = bool(standings)
         for standing, lines in enumerate(self._empty_handed):
             if standing in standings:

@@ -38,6 +38,5 @@ class TaskDelivery:
     timer: asyncio.TimerHandle | None = None
     needs_store: bool = False
     """It is in line for a call to the store, or in one."""
-    is_store_down: bool = False
     moved: asyncio.Event | None = None
     """Wakes a publisher that waits."""

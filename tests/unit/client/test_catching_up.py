@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import httpx
 import pytest
+from a2a.server.cluster import LegacyTaskStoreAdapter
 from a2a.server.request_handlers import DefaultRequestHandler, LegacyRequestHandler
 from a2a.server.tasks import BasePushNotificationSender, InMemoryPushNotificationConfigStore, InMemoryTaskStore
 from a2a.types import Part, Task, TaskStatus
@@ -291,6 +292,16 @@ async def test_the_memory_bound_is_real_in_a_store_outage_and_nothing_is_lost(cl
         agent.store.down = False
     assert [knowledge(each.task) for each in receivers] == [await agent.stored(str(number)) for number in range(60)]
     assert agent.losses() == []
+
+
+@pytest.mark.filterwarnings("ignore:A VersionedTaskStore was configured")
+@pytest.mark.parametrize("version", VERSIONS)
+async def test_a_versioned_task_store_is_read_as_the_tasks_owner(clock, version):
+    async with Agent(LegacyTaskStoreAdapter(InMemoryTaskStore())) as agent:
+        script = [artifact("a", "x"), artifact("b", "y"), status("INPUT_REQUIRED")]
+        task_id = await agent.run(script, receiver := Receiver(6), version)
+        assert await is_up_to_date(agent, receiver, task_id)
+    assert len(receiver.bodies) <= 2
 
 
 class Counting(FlakyStore):

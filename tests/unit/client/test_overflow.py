@@ -109,6 +109,34 @@ async def test_send_from_many_tasks_at_once_loses_nothing(clock):
     assert rig.outcomes() == [Outcome.DELIVERED] * 150
 
 
+async def test_send_does_not_wait_for_the_memory_that_another_tasks_hanging_receiver_holds(clock):
+    async with Rig(clock, queue_bytes=50_000, drain_seconds=0) as rig:
+        rig.delays["hang.example"] = 1000
+        await rig.register("hanging", host="hang.example")
+        await rig.register()
+        for _ in range(100):
+            await rig.send("hanging", KB)
+        start = clock()
+        for _ in range(20):
+            await rig.send("task", KB * 5)
+            await asyncio.sleep(0.01)
+        assert (clock() - start, len(rig.bodies())) == (pytest.approx(0.2), 20)
+
+
+async def test_send_loses_nothing_when_a_slot_is_taken_back_for_another_caller(clock):
+    async def run(task_id):
+        await rig.register(task_id)
+        for _ in range(12):
+            await rig.send(task_id, KB)
+
+    async with Rig(clock, queue_events=4, drain_seconds=100) as rig:
+        rig.delays[HOST] = 1.9
+        await rig.register("other", host="other.example", caller=Caller("bob"))
+        asyncio.get_running_loop().call_later(4, rig.publish, "other", KB)
+        await asyncio.gather(*map(run, "abcd"))
+    assert (rig.outcomes("retry"), rig.outcomes()) == ([Outcome.TIMEOUT], [Outcome.DELIVERED] * 49)
+
+
 @pytest.mark.parametrize(("trouble", "seconds"), [("hang", 15), ("outage", 0), ("none", 0)])
 async def test_send_does_not_wait_for_what_makes_no_progress(clock, trouble, seconds):
     async with Rig(clock, queue_events=4, drain_seconds=0) as rig:
