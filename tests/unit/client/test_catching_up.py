@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import httpx
 import pytest
+from a2a.server.cluster import LegacyTaskStoreAdapter
 from a2a.server.request_handlers import DefaultRequestHandler, LegacyRequestHandler
 from a2a.server.tasks import BasePushNotificationSender, InMemoryPushNotificationConfigStore, InMemoryTaskStore
 from a2a.types import Part, Task, TaskStatus
@@ -293,6 +294,16 @@ async def test_the_memory_bound_is_real_in_a_store_outage_and_nothing_is_lost(cl
     assert agent.losses() == []
 
 
+@pytest.mark.filterwarnings("ignore:A VersionedTaskStore was configured")
+@pytest.mark.parametrize("version", VERSIONS)
+async def test_a_versioned_task_store_is_read_as_the_tasks_owner(clock, version):
+    async with Agent(LegacyTaskStoreAdapter(InMemoryTaskStore())) as agent:
+        script = [artifact("a", "x"), artifact("b", "y"), status("INPUT_REQUIRED")]
+        task_id = await agent.run(script, receiver := Receiver(6), version)
+        assert await is_up_to_date(agent, receiver, task_id)
+    assert len(receiver.bodies) <= 2
+
+
 class Counting(FlakyStore):
     calls = 0
 
@@ -305,15 +316,18 @@ class Counting(FlakyStore):
         await super().finish(task_id)
 
 
-async def test_a_task_without_callbacks_is_not_rendered_and_hardly_asked_about(clock, monkeypatch):
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_task_without_callbacks_is_not_rendered_and_hardly_asked_about(clock, monkeypatch, shared):
+    monkeypatch.setattr(Counting, "shared", shared)
     monkeypatch.setattr("executor_client.a2a.bodies.MessageToDict", None)
     async with Agent(store=Counting()) as agent:
-        await agent.run([*chunks(300, 0.01), DONE])
+        await agent.run([*chunks(100, 0.03), DONE])
     assert (agent.store.calls <= 6, agent.reports) == (True, [])
 
 
 @pytest.mark.parametrize("where", ["here", "on another replica"])
 async def test_a_callback_that_comes_in_the_middle_of_a_task_misses_nothing(agent, where):
+    agent.store.shared = where != "here"
     task_id = await agent.run([*chunks(30, 0.1), DONE], wait=False)
     await asyncio.sleep(1.55)
     async with Agent(agent.tasks, store=agent.store) as other:
