@@ -5,6 +5,7 @@ import sys
 
 from benchmarks.isolation import hanging_hosts, hostile_replies, slow_receiver
 from benchmarks.scale import scale
+from benchmarks.sizes import deployment_sizes
 from benchmarks.stage import staged
 from benchmarks.throughput import many_hosts, one_host
 from benchmarks.workloads import no_callback, old_protocol, steady_load
@@ -22,6 +23,7 @@ BENCHMARKS = {
         hostile_replies,
         one_host,
         many_hosts,
+        deployment_sizes,
     )
 }
 
