@@ -42,7 +42,7 @@ def earlier_paths(path: EgressPath, previous: Deployed | None, occupants: Occupa
     """The ways out, other than `path`, that running pods may have in their firewall."""
     if not previous or not occupants.rules:
         return ()
-    behind = occupants.rules - {None, checksum(previous.rules), *previous.facts.equivalent_rules}
+    behind = occupants.rules - previous.current_checksums
     in_use = (previous.guard.path, *(previous.facts.earlier_paths if behind else ()))
     return tuple(each for each in in_use if each != path)
 

@@ -16,6 +16,7 @@ from netpolicy.core.version import UNRECORDED_VERSION
 from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.layout import IMAGE_FILE, POLICY_FILE, RECORD_FILE, RULES_FILE, SERVICES
 from netpolicy.render.nftables import executor_rules
+from netpolicy.render.pod import checksum
 
 _JOINED = ("cluster_cidrs", "control_plane_cidrs")  # policy.json has the operator's and the cluster's as one list
 _ENDPOINT = {"address": True, "port": True, "pods": {"namespace", "labels", "port"}}
@@ -38,6 +39,11 @@ class Deployed(NamedTuple):
     @property
     def facts(self) -> Facts:
         return self.guard.facts
+
+    @property
+    def current_checksums(self) -> set[str | None]:
+        """What an up-to-date pod reports of its rules. None is a pod that is about to load them."""
+        return {None, checksum(self.rules), *self.facts.equivalent_rules}
 
 
 def pod_files(guard: Guard) -> dict[str, str]:

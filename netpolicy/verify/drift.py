@@ -82,7 +82,7 @@ def _policy(cluster: Cluster, deployed: Deployed, intended: Policy) -> Iterator[
 
 
 def _executors(cluster: Cluster, deployed: Deployed) -> Iterator[str]:
-    current = {None, checksum(deployed.rules), *deployed.facts.equivalent_rules}
+    current = deployed.current_checksums
     for pod in live_pods(cluster, deployed.facts.namespace):
         if not firewall_of(pod["spec"]):
             yield f"{pod['metadata']['name']} has no firewall"
