@@ -16,7 +16,7 @@ SERVICE_RANGE = "34.119.0.0/20"
 
 
 @contextmanager
-def running_api_server(version="1.34"):
+def running_api_server(version="1.34", *options):
     """Yields the path of a kubeconfig whose cluster, user and context are all called `other`."""
     own(ADDRESS)
     programs, token, serving = tools.cluster_programs() / "bin", secrets.token_hex(), authority.issue(ADDRESS)
@@ -39,6 +39,7 @@ def running_api_server(version="1.34"):
             *("--tls-cert-file=api.pem", "--tls-private-key-file=api.pem", "--token-auth-file=tokens"),
             *("--service-account-key-file=accounts.key", "--service-account-signing-key-file=accounts.key"),
             *("--service-account-issuer=https://other", "--disable-admission-plugins=ServiceAccount"),
+            *options,
         ],
     ]
     with tempfile.TemporaryDirectory(dir="/run") as folder, ExitStack() as running:

@@ -9,10 +9,10 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.lab import LOCK, REPOSITORY, authority
+from tests.lab import LOCK, REPOSITORY, authority, tools
 from tests.lab.cache import cached, run
 
-GUARD, AGENT, BARE = (f"lab.test/{name}:1" for name in ("guard", "agent", "bare"))
+GUARD, AGENT, BARE, SERVICES = (f"lab.test/{name}:1" for name in ("guard", "agent", "bare", "services"))
 NEXT_GUARD = "lab.test/guard:2"  # the same image under another tag
 
 
@@ -65,6 +65,18 @@ def bare():
     steps = "".join(f"COPY --from=base {file} {file}\n" for file in files)
     containerfile = f'ARG BASE\nFROM $BASE AS base\nFROM scratch\n{steps}USER 65532\nCMD ["{files[0]}", "infinity"]\n'
     return _image("bare", BARE, containerfile, _base())
+
+
+def services():
+    """Redis and CoreDNS."""
+    containerfile = """ARG BASE
+FROM $BASE
+RUN apt-get update && apt-get install --yes --no-install-recommends redis-server && rm -rf /var/lib/apt/lists/*
+COPY coredns /
+USER 65532
+"""
+    coredns = tools.conda("coredns", "coredns==1.8.4") / "bin/coredns"
+    return _image("services", SERVICES, containerfile, _base(), [str(coredns)], lambda to: shutil.copy(coredns, to))
 
 
 def agent_libraries():

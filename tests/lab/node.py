@@ -20,6 +20,7 @@ from tests.lab.world import CONTROL_PLANE
 
 POD_RANGES = ("10.244.0.0/24", "2600:1f14:244::/64")
 SERVICE_RANGES = ("34.118.224.0/20", "fd00:96::/112")
+CLUSTER_DNS = "34.118.224.10"  # answers once a test has started it
 STATE = SCRATCH / "node"
 
 # The kubelet insists on these machine-wide settings. It is shown private files that already hold them.
@@ -141,6 +142,7 @@ class Node:
             f"--token-auth-file={_write('tokens', f'{token},admin,1,system:masters')}",
             "--authorization-mode=RBAC",
             "--allow-privileged",
+            *tools.SERVE_INJECTION,
             "--kubelet-preferred-address-types=InternalIP",
         )
 
@@ -175,6 +177,8 @@ class Node:
             "kind": "KubeletConfiguration",
             "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
             "authorization": {"mode": "AlwaysAllow"},
+            "clusterDNS": [CLUSTER_DNS],
+            "clusterDomain": "cluster.local",
             "cgroupsPerQOS": False,
             "enforceNodeAllocatable": [],
             "failSwapOn": False,

@@ -28,7 +28,10 @@ def prepare():
     tools.cluster_programs()
     tools.debian("containerd")
     tools.go_programs()
+    for major in tools.HELM_VERSIONS:
+        tools.helm(major)
     images.bare()
+    images.services()
     images.agent_libraries()
     gateway.install()
     squid.install()

@@ -11,6 +11,12 @@ from tests.lab.cache import CACHE, cached, run
 
 GO_MODULE = Path(__file__).with_name("go")
 PROVIDER_VERSION = "4.25.0"
+HELM_VERSIONS = {3: "3.15.1", 4: "4.2.0"}
+# For kube-apiserver 1.34, where MutatingAdmissionPolicy is off by default.
+SERVE_INJECTION = (
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+)
 
 
 def conda(name, *specs):
@@ -48,6 +54,10 @@ def cluster_programs():
         "pulumi-core==3.125.0",
         "pulumi-sdk-python==3.125.0",
     )
+
+
+def helm(major=3):
+    return conda(f"helm-{major}", f"kubernetes-helm=={HELM_VERSIONS[major]}") / "bin/helm"
 
 
 def go_programs():

@@ -27,7 +27,7 @@ def apply_agent(namespace, kind="StatefulSet", image=images.AGENT, patch_from=cu
         "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1},
         "lifecycle": {"preStop": {"sleep": {"seconds": 3}}},
     }
-    # The lab has no cluster DNS. The patch replaces this.
+    # The cluster's DNS may not be running. The patch replaces this.
     pod = {"containers": [container], "dnsPolicy": "None", "dnsConfig": {"nameservers": ["8.8.8.8"]}}
     spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
     service = {"selector": labels, "ports": [{"port": 8080}]}
