@@ -11,6 +11,7 @@ from netpolicy.cluster.succession import KEEP_IMAGES
 from netpolicy.core.document import Section, read_document
 from netpolicy.core.fields import KubernetesName, Port
 from netpolicy.core.verdict import CallbackRejected, check_url
+from netpolicy.render.server_options import ServerOptions
 
 Image = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@-]*$")]
 
@@ -40,6 +41,10 @@ class StackConfig(Policy):
     """A YAML or JSON file with the policy, relative to Pulumi.yaml. It takes the place of the policy's keys here."""
     keep_images: Annotated[int, Field(ge=0)] = KEEP_IMAGES
     removing: bool = False
+    enforce: bool = True
+    inject: bool = True
+    image_pull_secrets: tuple[str, ...] = ()
+    servers: ServerOptions = Field(default_factory=ServerOptions)
     executor: ExecutorConfig | None = None
     callback_url: str | None = None
     """An approved public receiver. With it, every `pulumi up` ends by verifying the guard."""

@@ -1,12 +1,13 @@
 """EgressGuard: every network layer for one namespace of executors. `update` has the stages of its `pulumi up`."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import pulumi
 from pulumi_kubernetes.apps.v1 import Deployment
 from pulumi_kubernetes.core.v1 import PodSpecArgs
 
+from infra import pull_secrets
 from infra.errors import operator_errors
 from infra.plan import Plan, Request
 from infra.podspec import as_manifest
@@ -19,6 +20,7 @@ from netpolicy.cluster.workloads import wait_for_rollout
 from netpolicy.render import layout
 from netpolicy.render.guard import egress_of, require_intent
 from netpolicy.render.pod import protect, with_host_aliases
+from netpolicy.render.server_options import ServerOptions
 from netpolicy.verify.path import approved_url
 from netpolicy.verify.pods import verify_cluster
 
@@ -45,6 +47,10 @@ class EgressGuard(pulumi.ComponentResource):
         create_namespace: bool = True,
         keep_images: int = KEEP_IMAGES,
         removing: bool = False,
+        enforce: bool = True,
+        inject: bool = True,
+        image_pull_secrets: Sequence[str] = (),
+        servers: ServerOptions | Mapping[str, Any] | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         """
@@ -53,6 +59,10 @@ class EgressGuard(pulumi.ComponentResource):
         :param create_namespace: False if `namespace` exists, or is made elsewhere.
         :param keep_images: How many earlier images admission goes on accepting.
         :param removing: The first step of taking the guard off. Guarded pods go on working, and others may start.
+        :param enforce: False deploys the servers and leaves pods alone, so that workloads can be guarded beforehand.
+        :param inject: Guard every new pod as it is made, if the cluster serves MutatingAdmissionPolicy.
+        :param image_pull_secrets: For `image`. Each is the `name` of a Secret in `namespace`, or `elsewhere/name`.
+        :param servers: The replicas, resources and placement of the resolver and the gateway.
         """
         policy = policy or Policy()
         require_intent(policy, direct=direct_egress)
@@ -66,6 +76,10 @@ class EgressGuard(pulumi.ComponentResource):
             create_namespace=create_namespace,
             keep_images=keep_images,
             removing=removing,
+            enforce=enforce,
+            inject=inject,
+            pull_secrets=pull_secrets.origins(image_pull_secrets, namespace),
+            servers=ServerOptions.parse(servers or {}) if not isinstance(servers, ServerOptions) else servers,
         )
         super().__init__("a2a-callback-guard:index:EgressGuard", name, None, opts)
         self._update = update = Update(self, name, self._request, image)
@@ -84,17 +98,17 @@ class EgressGuard(pulumi.ComponentResource):
 
         @operator_errors()
         def protected(plain: Any) -> Any:
-            guard = self._update.plan.guard
-            if guard.facts.removing:
-                return with_host_aliases(as_manifest(plain), guard.intent)
-            guarded = protect(as_manifest(plain), guard.policy, guard.facts.image, guard.facts.restart_mark)
+            policy, facts = self._update.plan.guard.policy, self._update.plan.guard.facts
+            if facts.removing:
+                return with_host_aliases(as_manifest(plain), policy)
+            guarded = protect(as_manifest(plain), policy, facts.image, facts.restart_mark, facts.pull_secrets)
             return guarded if self._update.known else _UNKNOWN
 
         return pulumi.Output.all(spec, self._finished).apply(lambda values: protected(values[0]))
 
     def verify(self, callback_url: pulumi.Input[str], after: Sequence[Deployment] = ()) -> None:
         """Run `netpolicy verify` in each `pulumi up`, once these have rolled out, and fail the update if it fails."""
-        if self._request.removing:
+        if self._request.removing or not self._request.enforce:
             return
         if isinstance(text := callback_url, str):
             self.before_any_change(lambda _, plan: approved_url(text, plan.guard.policy))

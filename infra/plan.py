@@ -1,6 +1,6 @@
 """An update's first stage, which changes nothing: read the cluster, decide, and refuse what cannot work."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Self
@@ -8,15 +8,16 @@ from typing import Self
 from infra.ownership import Standing, has_only_our_label, refusal, require_ours, standing_of
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.deployed import find_admitted_images, find_deployed
-from netpolicy.cluster.discovery import with_cluster_addresses
+from netpolicy.cluster.deployed import find_deployed
 from netpolicy.cluster.occupants import Occupants, occupants_of
-from netpolicy.cluster.succession import earlier_images, earlier_paths, with_restarts_decided
+from netpolicy.cluster.planning import found_facts
+from netpolicy.cluster.succession import with_restarts_decided
 from netpolicy.core.policy import Egress
-from netpolicy.render.guard import PLACEHOLDERS, EgressPath, Facts, Guard, services_for
+from netpolicy.render.guard import PLACEHOLDERS, Facts, Guard, services_for
 from netpolicy.render.layout import POD_SECURITY_LABEL, RESOLVER, RULES_FILE, Manifest, servers_namespace
 from netpolicy.render.manifests import Manifests, manifests
 from netpolicy.render.pod_config import Deployed
+from netpolicy.render.server_options import ServerOptions
 from netpolicy.verify.client import follows_its_file
 
 
@@ -31,9 +32,22 @@ class Request:
     create_namespace: bool
     keep_images: int
     removing: bool
+    enforce: bool
+    inject: bool
+    pull_secrets: dict[str, str]
+    """By name: the namespace that holds the original."""
+    servers: ServerOptions
 
     def facts(self, image: str) -> Facts:
-        return Facts(namespace=self.namespace, image=image, egress=self.egress, removing=self.removing)
+        return Facts(
+            namespace=self.namespace,
+            image=image,
+            egress=self.egress,
+            removing=self.removing,
+            enforced=self.enforce,
+            pull_secrets=tuple(self.pull_secrets),
+            servers=self.servers,
+        )
 
 
 @dataclass(frozen=True)
@@ -59,7 +73,7 @@ class Plan:
     @property
     def installed(self) -> bool:
         """Whether the cluster has a guard of this stack's."""
-        return self.previous is not None or self.has_address(RESOLVER)
+        return self.previous is not None or self.facts.has_address(RESOLVER)
 
     @property
     def is_new_to_pods(self) -> bool:
@@ -71,12 +85,9 @@ class Plan:
     def moves_the_way_out(self) -> bool:
         return self.previous is not None and self.previous.guard.path != self.guard.path
 
-    def has_address(self, role: str) -> bool:
-        return [str(address) for address in self.facts.services[role]] != list(PLACEHOLDERS[role])
-
-    def at(self, addresses: Mapping[str, Sequence[str]]) -> Self:
-        """The plan for Services at these addresses."""
-        facts = self.facts.but(**addresses)
+    def but(self, **found: object) -> Self:
+        """The plan with facts that only came out on the way."""
+        facts = self.facts.but(**found)
         return self if facts == self.facts else replace(self, facts=facts)
 
 
@@ -97,16 +108,10 @@ def make_plan(cluster: Cluster, request: Request, image: str | None) -> Plan:
     standings = _standings(request, live["servers"], live["executors"])
     previous, occupants = find_deployed(cluster, namespace), occupants_of(cluster, namespace)
     image = image or (previous.facts.image if previous else "unknown")
-    paths = earlier_paths(EgressPath(egress=request.egress, proxy=request.intent.proxy), previous, occupants)
-    roles = services_for(request.egress, *(path.egress for path in paths))
-    facts = with_cluster_addresses(request.facts(image), request.intent, cluster).but(
-        owns_namespace=request.create_namespace or standings["executors"] in (Standing.OURS, Standing.UNMARKED),
-        earlier_images=earlier_images(
-            image, find_admitted_images(cluster, namespace, previous), occupants, request.keep_images
-        ),
-        earlier_paths=paths,
-        **{role: _addresses(cluster, namespace, role, previous) for role in roles},
-    )
+    asked = Guard(request.intent, request.facts(image))
+    facts = found_facts(
+        cluster, asked, previous, occupants, keep_images=request.keep_images, inject=request.inject
+    ).but(owns_namespace=request.create_namespace or standings["executors"] in (Standing.OURS, Standing.UNMARKED))
     clients_follow = cache(lambda: all(follows_its_file(cluster, pod) for pod in occupants.restartable.values()))
     plan = Plan(request.intent, facts, standings, live, previous, occupants, clients_follow)
     rendered = plan.manifests  # refuses what is too large
@@ -133,16 +138,3 @@ def _standings(request: Request, servers: Manifest | None, executors: Manifest |
                 f"{POD_SECURITY_LABEL}-"
             )
     return {"servers": of_servers, "executors": of_executors}
-
-
-def _addresses(cluster: Cluster, namespace: str, role: str, previous: Deployed | None) -> Sequence[str]:
-    """Pods and patched workloads hold a Service's address, so it never moves."""
-    home = servers_namespace(namespace)
-    recorded = [str(address) for address in previous.facts.services.get(role, ())] if previous else []
-    live: list[str] = (cluster.get("Service", role, home) or {"spec": {"clusterIPs": []}})["spec"]["clusterIPs"]
-    if recorded and live and recorded[0] != live[0]:
-        raise PolicyError(
-            f"Service {home}/{role} is at {live[0]}, and guarded pods look for it at {recorded[0]}. To put it back, "
-            f"run: kubectl delete service --namespace {home} {role} && pulumi up --refresh"
-        )
-    return live or recorded or PLACEHOLDERS[role]

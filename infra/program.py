@@ -25,6 +25,10 @@ def main() -> None:
         create_namespace=config.create_namespace,
         keep_images=config.keep_images,
         removing=config.removing,
+        enforce=config.enforce,
+        inject=config.inject,
+        image_pull_secrets=config.image_pull_secrets,
+        servers=config.servers,
     )
     executors = []
     if config.executor:

@@ -132,7 +132,7 @@ class Update:
         """Their addresses go into the servers' configs, so they come first."""
         made = {
             role: resources.service(
-                f"{self._prefix}-{role}", each, self._after(), has_address=self.plan.has_address(role)
+                f"{self._prefix}-{role}", each, self._after(), has_address=self.plan.facts.has_address(role)
             )
             for role, each in self.plan.manifests.services.items()
         }
@@ -140,7 +140,7 @@ class Update:
         # A preview makes up a new Service's address. Its id is unknown then.
         found = {role: await value(each.spec.cluster_ips) for role, each in made.items() if await value(each.id)}
         self.addresses_known = len(found) == len(made) and self._cluster is not None
-        self.plan = self.plan.at({role: found[role] for role in found if not self.plan.has_address(role)})
+        self.plan = self.plan.but(**{role: found[role] for role in found if not self.plan.facts.has_address(role)})
         await asyncio.to_thread(lambda: self.plan.manifests)
 
     async def _servers(self) -> list[Manifest]:

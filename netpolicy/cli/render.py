@@ -61,14 +61,12 @@ def render(
 
 def _as_in_the_cluster(guard: Guard, kubeconfig: str | None, context: str | None) -> Guard:
     from netpolicy.cluster.api import Cluster
-    from netpolicy.cluster.deployed import find_admitted_images, find_deployed
-    from netpolicy.cluster.discovery import with_cluster_addresses
+    from netpolicy.cluster.deployed import find_deployed
     from netpolicy.cluster.occupants import occupants_of
-    from netpolicy.cluster.succession import KEEP_IMAGES, earlier_images, with_restarts_decided
+    from netpolicy.cluster.planning import found_facts
+    from netpolicy.cluster.succession import KEEP_IMAGES, with_restarts_decided
 
     cluster, namespace = Cluster(kubeconfig, context), guard.facts.namespace
     previous, occupants = find_deployed(cluster, namespace), occupants_of(cluster, namespace)
-    admitted = find_admitted_images(cluster, namespace, previous)
-    facts = with_cluster_addresses(guard.facts, guard.intent, cluster)
-    facts = facts.but(earlier_images=earlier_images(facts.image, admitted, occupants, KEEP_IMAGES))
+    facts = found_facts(cluster, guard, previous, occupants, keep_images=KEEP_IMAGES, inject=True)
     return with_restarts_decided(Guard(guard.intent, facts), previous, occupants, lambda: True)

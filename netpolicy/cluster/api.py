@@ -42,7 +42,10 @@ class Cluster:
 
     def counterpart(self, wanted: Manifest) -> Manifest | None:
         """The live object of this kind and name."""
-        return self.get(wanted["kind"], wanted["metadata"]["name"], wanted["metadata"].get("namespace"))
+        return self._optional("GET", _path_of(wanted))
+
+    def serves(self, kind: str, version: str) -> bool:
+        return any(each["kind"] == kind for each in (self._optional("GET", _root(version)) or {}).get("resources", ()))
 
     def list(self, kind: str, namespace: str | None = None, labels: dict[str, str] | None = None) -> Iterator[Manifest]:
         """A page at a time. Without a namespace, those of the whole cluster. A kind that is not served has none."""
@@ -55,16 +58,16 @@ class Cluster:
 
     def create(self, new: Manifest, *, dry_run: bool = False) -> Manifest:
         query = {"fieldManager": NAME, **({"dryRun": "All"} if dry_run else {})}
-        return self.request("POST", _path(new["kind"], new["metadata"].get("namespace")), new, query=query)
+        path = _path(new["kind"], new["metadata"].get("namespace"), version=new.get("apiVersion"))
+        return self.request("POST", path, new, query=query)
 
     def change(self, target: Manifest, patch: Manifest, subresource: str = "") -> None:
         """One atomic merge into the object of this kind and name. None removes a key."""
-        path = _path(target["kind"], target["metadata"].get("namespace"), target["metadata"]["name"], subresource)
+        path = _path_of(target, subresource)
         self.request("PATCH", path, patch, {"fieldManager": NAME}, "application/strategic-merge-patch+json")
 
     def delete(self, target: Manifest) -> None:
-        path = _path(target["kind"], target["metadata"].get("namespace"), target["metadata"]["name"])
-        self._optional("DELETE", path, query={"gracePeriodSeconds": 1})
+        self._optional("DELETE", _path_of(target), query={"gracePeriodSeconds": 1})
 
     def stream(self, verb: str, namespace: str, pod: str, container: str, **options: Any) -> Any:
         """Attach to, or exec in, a container. Returns the Kubernetes client's open channel."""
@@ -113,11 +116,19 @@ class Cluster:
             raise ClusterError(f"cannot reach {self._client.configuration.host}: {cause}") from None
 
 
-def _path(kind: str, namespace: str | None, *names: str) -> str:
-    version = API_VERSIONS[kind]
+def _path_of(target: Manifest, subresource: str = "") -> str:
+    metadata, version = target["metadata"], target.get("apiVersion")
+    return _path(target["kind"], metadata.get("namespace"), metadata["name"], subresource, version=version)
+
+
+def _path(kind: str, namespace: str | None, *names: str, version: str | None = None) -> str:
     plural = f"{kind.lower()}s".replace("policys", "policies")
     parts = [*(("namespaces", namespace) if namespace else ()), plural, *filter(None, names)]
-    return "/".join(["/apis" if "/" in version else "/api", version, *(quote(part, safe="") for part in parts)])
+    return "/".join([_root(version or API_VERSIONS[kind]), *(quote(part, safe="") for part in parts)])
+
+
+def _root(version: str) -> str:
+    return f"{'/apis' if '/' in version else '/api'}/{version}"
 
 
 def wait_for(what: str, condition: Callable[[], T | None], seconds: float = 180) -> T:

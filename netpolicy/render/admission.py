@@ -8,7 +8,16 @@ import re
 from typing import NamedTuple
 
 from netpolicy.render.guard import Facts
-from netpolicy.render.layout import FIREWALL, FOLDER, MATCHES_NOTHING, NAME, Manifest, manifest, servers_namespace
+from netpolicy.render.layout import (
+    FIREWALL,
+    FOLDER,
+    MATCHES_NOTHING,
+    NAME,
+    PREDATES_LABEL,
+    Manifest,
+    manifest,
+    servers_namespace,
+)
 from netpolicy.render.pod import DIGEST_VARIABLE, firewall_container
 from netpolicy.render.pod_security import CONTAINER_RULES, POD_RULES
 
@@ -23,6 +32,14 @@ _ALL_BUT_THE_FIREWALL = (
 )
 _GUARD_OWNER = f"authorizer.group('{_API}').resource('validatingadmissionpolicybindings').check('delete').allowed()"
 
+_SPARED = f"'{PREDATES_LABEL}' in {{}}.metadata.?labels.orValue({{{{}}}})"
+_NO_OPTING_OUT = f"remove the label {PREDATES_LABEL}: it is for pods that ran before the guard came"
+_NOT_SPARED = f"!({_SPARED.format('object')})", _NO_OPTING_OUT
+_SPARED_BY_THE_GUARD_ALONE = (
+    f"{_NOT_SPARED[0]} || {_SPARED.format('oldObject')} || !({_FIREWALL_FIRST}) && {_GUARD_OWNER}",
+    _NO_OPTING_OUT,
+)
+
 Rules = list[tuple[str, str]]
 
 
@@ -34,19 +51,19 @@ class Admission(NamedTuple):
 def executor_admission(facts: Facts) -> dict[str, Admission]:
     """By subject."""
     namespace = facts.namespace
-    scope = _named(namespace) | (MATCHES_NOTHING if facts.removing else {})
+    scope = _named(namespace) | ({} if facts.in_force else MATCHES_NOTHING)
     new_pods = _admission(
         admission_name(namespace, "pods"),
         scope,
         [_match("", "pods", "CREATE")],
-        [*_genuine_firewall(facts), *POD_RULES, _our_resolver(facts), *CONTAINER_RULES],
+        [*_genuine_firewall(facts), *POD_RULES, _our_resolver(facts), *CONTAINER_RULES, _NOT_SPARED],
         containers=_ALL_BUT_THE_FIREWALL,
     )
     changed_pods = _admission(
         admission_name(namespace, "pod-changes"),
         scope,
-        [_match("", "pods", "UPDATE"), _match("", "pods/ephemeralcontainers", "UPDATE")],
-        [*_firewall_stays(), *CONTAINER_RULES],
+        [_match("", each, "UPDATE") for each in ("pods", "pods/ephemeralcontainers", "pods/status")],
+        [*_firewall_stays(), *CONTAINER_RULES, _SPARED_BY_THE_GUARD_ALONE],
         containers="object.spec.?ephemeralContainers.orValue([]).filter(c, "
         "!oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name))",
     )

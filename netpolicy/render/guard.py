@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from netpolicy.core.document import PolicyError
 from netpolicy.core.fields import Addresses, Cidrs
@@ -18,6 +18,7 @@ from netpolicy.core.policy import Egress, Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.core.version import VERSION
 from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES
+from netpolicy.render.server_options import ServerOptions
 
 # From the documentation ranges. They stand in for Services that do not exist yet.
 PLACEHOLDERS = {
@@ -52,6 +53,15 @@ class Facts(_Value):
     """Whether the guard made the executors' namespace. It labels no other."""
     removing: bool = False
     """The guard is being taken off: guarded pods are still served, and others are let in and out."""
+    enforced: bool = True
+    """False before the guard is first enforced. Guarded pods are served already, and others are left alone."""
+    adopting: bool = False
+    """Pods from before the guard are running, and the NetworkPolicy passes over them."""
+    injection: str = ""
+    """The API version of the MutatingAdmissionPolicy that guards new pods. Empty if there is none."""
+    pull_secrets: tuple[str, ...] = ()
+    """The Secrets with which nodes pull `image`. They have these names in both namespaces."""
+    servers: ServerOptions = Field(default_factory=ServerOptions)
 
     resolver: Addresses = ()
     gateway: Addresses = ()
@@ -73,6 +83,15 @@ class Facts(_Value):
     """The checksums of earlier firewall rules that pods still run, and that have the effect of today's."""
     restart_mark: str = ""
     """Goes into the pods of `EgressGuard.protect()`, and changes only when those must be replaced."""
+
+    @property
+    def in_force(self) -> bool:
+        """Whether pods without the guard are kept out."""
+        return self.enforced and not self.removing
+
+    def has_address(self, role: str) -> bool:
+        """Whether that Service has a real one."""
+        return not {str(address) for address in getattr(self, role)} <= set(PLACEHOLDERS[role])
 
     @property
     def images(self) -> tuple[str, ...]:

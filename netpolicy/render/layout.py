@@ -25,19 +25,23 @@ USER = 65532
 POD_SECURITY_LABEL = "pod-security.kubernetes.io/enforce"
 PRIVILEGED = {POD_SECURITY_LABEL: "privileged"}
 MATCHES_NOTHING = {f"{NAME}/being-removed": "no-object-has-this-label"}
+PREDATES_LABEL = f"{NAME}/predates-the-guard"  # on the pods that ran before the guard came, until they are replaced
 
 MAX_OBJECT_BYTES = 1024 * 1024  # Kubernetes' limit for a ConfigMap, and what etcd takes with room to spare
 
 API_VERSIONS = {
-    **dict.fromkeys(("ConfigMap", "Namespace", "Node", "Pod", "Service"), "v1"),
-    **dict.fromkeys(("DaemonSet", "Deployment", "StatefulSet"), "apps/v1"),
+    **dict.fromkeys(("ConfigMap", "Namespace", "Node", "Pod", "Secret", "Service"), "v1"),
+    **dict.fromkeys(("DaemonSet", "Deployment", "ReplicaSet", "StatefulSet"), "apps/v1"),
     **dict.fromkeys(("CronJob", "Job"), "batch/v1"),
     **dict.fromkeys(("NetworkPolicy", "ServiceCIDR"), "networking.k8s.io/v1"),
     "EndpointSlice": "discovery.k8s.io/v1",
     "PodDisruptionBudget": "policy/v1",
     "ValidatingAdmissionPolicy": "admissionregistration.k8s.io/v1",
     "ValidatingAdmissionPolicyBinding": "admissionregistration.k8s.io/v1",
+    "MutatingAdmissionPolicy": "admissionregistration.k8s.io/v1",
+    "MutatingAdmissionPolicyBinding": "admissionregistration.k8s.io/v1",
 }
+INJECTION_VERSIONS = ("admissionregistration.k8s.io/v1", "admissionregistration.k8s.io/v1beta1")  # from 1.36 and 1.34
 
 
 def checked_namespace(namespace: str) -> str:

@@ -62,15 +62,11 @@ def manifests(guard: Guard) -> Manifests:
     # Pod Security cannot exempt the firewall container, so our admission policies stand in for it.
     namespaces = {"servers": manifest("Namespace", home, labels=PRIVILEGED)}
     if facts.owns_namespace:
-        namespaces["executors"] = manifest("Namespace", facts.namespace, labels={} if facts.removing else PRIVILEGED)
+        namespaces["executors"] = manifest("Namespace", facts.namespace, labels=PRIVILEGED if facts.in_force else {})
     rendered = Manifests(
         namespaces=namespaces,
         services={role: service(role, home, addresses) for role, addresses in facts.services.items()},
-        servers={
-            role: server.objects(guard.server_policy, home, facts.image)
-            for role, server in SERVERS.items()
-            if role in facts.services
-        },
+        servers={role: server.objects(guard) for role, server in SERVERS.items() if role in facts.services},
         network_policies=network_policies(guard),
         server_admission=server_admission(facts),
         executor_admission=executor_admission(facts),

@@ -14,12 +14,13 @@ from netpolicy.core.document import PolicyError
 from netpolicy.core.peers import Endpoint
 from netpolicy.core.ranges import WELL_KNOWN_NAT64, Network
 from netpolicy.core.table import collapse
-from netpolicy.render.guard import EgressPath, Guard
+from netpolicy.render.guard import EgressPath, Facts, Guard
 from netpolicy.render.layout import (
     CANARY,
     GATEWAY,
     MATCHES_NOTHING,
     NAME,
+    PREDATES_LABEL,
     RESOLVER,
     STAND_IN,
     Manifest,
@@ -58,22 +59,22 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
     of_resolver = {"ingress": _from([executors, rules.server(GATEWAY), stand_in], _DNS), "egress": rules.to_upstreams()}
     home = servers_namespace(facts.namespace)
     policies = [
-        _policy(facts.namespace, NAME, MATCHES_NOTHING if facts.removing else None, egress=of_executors),
-        _policy(home, "default-deny", None, ingress=[], egress=[]),
-        _policy(home, RESOLVER, labels(RESOLVER), **of_resolver),
-        _policy(home, NEXT_RESOLVER, labels(RESOLVER), **of_resolver),
+        _policy(facts.namespace, NAME, _guarded_pods(facts), egress=of_executors),
+        _policy(home, "default-deny", {}, ingress=[], egress=[]),
+        _policy(home, RESOLVER, _role(RESOLVER), **of_resolver),
+        _policy(home, NEXT_RESOLVER, _role(RESOLVER), **of_resolver),
         _policy(
             home,
             GATEWAY,
-            labels(GATEWAY),
+            _role(GATEWAY),
             ingress=_from([executors, stand_in], _LISTENERS),
             egress=to_resolver + rules.to_internet(),
         ),
-        _policy(home, CANARY, labels(CANARY), ingress=_from([executors], _tcp(ports.CANARY_OPEN, ports.CANARY_CLOSED))),
+        _policy(home, CANARY, _role(CANARY), ingress=_from([executors], _tcp(ports.CANARY_OPEN, ports.CANARY_CLOSED))),
         _policy(
             home,
             STAND_IN,
-            labels(STAND_IN),
+            _role(STAND_IN),
             egress=to_resolver + (rules.way_out(guard.path) if facts.egress != "direct" else []),
         ),
     ]
@@ -121,9 +122,19 @@ class _Rules:
         return (network for network in networks if network.version in self.guard.facts.families)
 
 
-def _policy(namespace: str, name: str, matching: dict[str, str] | None, **rules: list[Manifest]) -> Manifest:
+def _guarded_pods(facts: Facts) -> Manifest:
+    if not facts.in_force:
+        return {"matchLabels": MATCHES_NOTHING}
+    return {"matchExpressions": [{"key": PREDATES_LABEL, "operator": "DoesNotExist"}]} if facts.adopting else {}
+
+
+def _role(role: str) -> Manifest:
+    return {"matchLabels": labels(role)}
+
+
+def _policy(namespace: str, name: str, selector: Manifest, **rules: list[Manifest]) -> Manifest:
     spec = {
-        "podSelector": {"matchLabels": matching} if matching else {},
+        "podSelector": selector,
         "policyTypes": [direction.title() for direction in rules],
         **{direction: listed for direction, listed in rules.items() if listed},
     }

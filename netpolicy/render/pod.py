@@ -1,6 +1,7 @@
 """What a pod needs in order to be guarded: the firewall first, our resolver, the policy file, and no privileges."""
 
 import hashlib
+from collections.abc import Sequence
 from copy import deepcopy
 
 from netpolicy.core.document import PolicyError
@@ -48,7 +49,9 @@ def resources(cpu: str, memory: str, cpu_limit: str = "1") -> Manifest:
     return {"requests": {"cpu": cpu, "memory": memory}, "limits": {"cpu": cpu_limit, "memory": memory}}
 
 
-def protect(spec: Manifest, policy: Policy, image: str, restart_mark: str = "") -> Manifest:
+def protect(
+    spec: Manifest, policy: Policy, image: str, restart_mark: str = "", pull_secrets: Sequence[str] = ()
+) -> Manifest:
     """A guarded copy of a pod spec. A new `restart_mark` makes its workload replace the pods."""
     spec = deepcopy(spec)
     if shared := [key for key in HOST_NAMESPACES if spec.get(key)]:
@@ -64,7 +67,12 @@ def protect(spec: Manifest, policy: Policy, image: str, restart_mark: str = "") 
     spec["volumes"] = _with(spec.get("volumes", []), {"name": NAME, "configMap": {"name": NAME}})
     spec["dnsPolicy"] = "None"
     spec["dnsConfig"] = {"nameservers": [str(address) for address in policy.resolver]}
-    return with_host_aliases(spec, policy)
+    return with_host_aliases(with_pull_secrets(spec, pull_secrets), policy)
+
+
+def with_pull_secrets(spec: Manifest, names: Sequence[str]) -> Manifest:
+    secrets = _with(spec.get("imagePullSecrets", []), *({"name": name} for name in names))
+    return spec | {"imagePullSecrets": secrets} if names else spec
 
 
 def with_host_aliases(spec: Manifest, policy: Policy) -> Manifest:

@@ -6,13 +6,25 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from netpolicy.core import ports
-from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.render.archive import ARCHIVE, config_body
+from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.haproxy import HEALTH_PATH, haproxy_files
-from netpolicy.render.layout import CANARY, FOLDER, GATEWAY, NAME, RESOLVER, RULES_FILE, Manifest, labels, manifest
+from netpolicy.render.layout import (
+    CANARY,
+    FOLDER,
+    GATEWAY,
+    NAME,
+    RESOLVER,
+    RULES_FILE,
+    Manifest,
+    labels,
+    manifest,
+    servers_namespace,
+)
 from netpolicy.render.nftables import gateway_rules
-from netpolicy.render.pod import MOUNT, checksum, firewall_container, resources, unprivileged
+from netpolicy.render.pod import MOUNT, checksum, firewall_container, resources, unprivileged, with_pull_secrets
+from netpolicy.render.server_options import Resources
 from netpolicy.render.unbound import unbound_files
 
 # Fails unless an upstream answers, so a wrong TLS name stops the rollout instead of causing an outage.
@@ -21,8 +33,7 @@ _REAL_LOOKUP = (
     f"sys.exit(dns.query.udp(dns.message.make_query('.', 'SOA'), '127.0.0.1', 3, {ports.DNS}).rcode())"
 )
 
-REPLICAS = 2
-WITHOUT_A_GAP: Manifest = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": REPLICAS}}
+WITHOUT_A_GAP: Manifest = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 2}}
 IMAGE_ANNOTATION = f"{NAME}/image"  # as deployed, whatever a webhook makes of the pods' own
 
 _PACKED = "packed"
@@ -58,7 +69,7 @@ class ServerObjects:
 
 class Server(NamedTuple):
     role: str
-    files: Callable[[Policy], dict[str, str]]
+    files: Callable[[Guard], dict[str, str]]
     command: list[str]
     health: Manifest
     on_stop: str
@@ -67,15 +78,21 @@ class Server(NamedTuple):
     has_firewall: bool = False
     pod_security: Manifest | None = None
 
-    def objects(self, policy: Policy, namespace: str, image: str) -> ServerObjects:
-        files, ours = self.files(policy), labels(self.role)
+    def objects(self, guard: Guard) -> ServerObjects:
+        facts, files, ours = guard.facts, self.files(guard), labels(self.role)
+        namespace, image = servers_namespace(facts.namespace), facts.image
         # A new config has a new name. That rolls the pods, and leaves the old ones theirs until they are gone.
         name = f"{self.role}-{checksum(json.dumps(files))[:10]}"
         config = manifest("ConfigMap", name, namespace, immutable=True, **config_body(files))
-        pod = self._pod(image, name)
+        pod = with_pull_secrets(self._pod(facts, name), facts.pull_secrets)
         template = {"metadata": {"labels": ours}, "spec": pod if "data" in config else _unpacking(pod, image)}
         selector = {"matchLabels": ours}
-        spec = {"replicas": REPLICAS, "selector": selector, "strategy": WITHOUT_A_GAP, "template": template}
+        spec = {
+            "replicas": facts.servers.replicas,
+            "selector": selector,
+            "strategy": WITHOUT_A_GAP,
+            "template": template,
+        }
         deployment = manifest("Deployment", self.role, namespace, ours, spec=spec)
         deployment["metadata"]["annotations"] = {IMAGE_ANNOTATION: image}
         budget = {"maxUnavailable": 1, "selector": selector, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
@@ -83,15 +100,15 @@ class Server(NamedTuple):
             files, config, deployment, manifest("PodDisruptionBudget", self.role, namespace, ours, spec=budget)
         )
 
-    def _pod(self, image: str, config_map: str) -> Manifest:
+    def _pod(self, facts: Facts, config_map: str) -> Manifest:
         container = {
             "name": self.role,
-            "image": image,
+            "image": facts.image,
             "command": self.command,
             "workingDir": FOLDER,
             "volumeMounts": [MOUNT],
             "securityContext": unprivileged(),
-            "resources": resources("50m", "256Mi", cpu_limit="2"),
+            "resources": server_resources(facts.servers.resources),
             # The delay gives the CNI time to let executors in before the Service sends them.
             "readinessProbe": {**self.health, "initialDelaySeconds": 3, "periodSeconds": 2, "timeoutSeconds": 3},
             "livenessProbe": {**self.health, "periodSeconds": 10, "timeoutSeconds": 5},
@@ -106,7 +123,7 @@ class Server(NamedTuple):
             }
         spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
         return {
-            **({"initContainers": [firewall_container(image)]} if self.has_firewall else {}),
+            **({"initContainers": [firewall_container(facts.image)]} if self.has_firewall else {}),
             "containers": [container],
             "securityContext": self.pod_security or {},
             "volumes": [{"name": NAME, "configMap": {"name": config_map}}],
@@ -114,7 +131,17 @@ class Server(NamedTuple):
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "terminationGracePeriodSeconds": 45,
+            **facts.servers.placement,
         }
+
+
+def server_resources(chosen: Resources) -> Manifest:
+    """A server asks for all the memory that it may use, unless told otherwise."""
+    memory = chosen.limits.get("memory") or chosen.requests.get("memory") or "256Mi"
+    defaults = resources("50m", memory, cpu_limit="2")
+    if "cpu" in chosen.requests:  # which may be above the default limit
+        del defaults["limits"]["cpu"]
+    return {key: defaults[key] | getattr(chosen, key) for key in defaults}
 
 
 def _unpacking(pod: Manifest, image: str) -> Manifest:
@@ -135,7 +162,7 @@ def _unpacking(pod: Manifest, image: str) -> Manifest:
 SERVERS = {
     RESOLVER: Server(
         RESOLVER,
-        unbound_files,
+        lambda guard: unbound_files(guard.server_policy),
         ["/usr/sbin/unbound", "-c", "unbound.conf"],
         health={"tcpSocket": {"port": ports.DNS}},
         on_stop="sleep 5",
@@ -144,7 +171,7 @@ SERVERS = {
     ),
     GATEWAY: Server(
         GATEWAY,
-        lambda policy: haproxy_files(policy) | {RULES_FILE: gateway_rules(policy)},
+        lambda guard: haproxy_files(guard.server_policy) | {RULES_FILE: gateway_rules(guard.server_policy)},
         ["/usr/sbin/haproxy", "-db", "-f", "haproxy.cfg"],
         health={"httpGet": {"path": HEALTH_PATH, "port": ports.GATEWAY_HEALTH}},
         on_stop="sleep 5; kill -USR1 1; sleep 35",  # HAProxy ends sooner, once its last connection has

@@ -28,7 +28,7 @@ class FakeCluster(Cluster):
         """Gives the stored object, which a test may change."""
         stored = json.loads(json.dumps(new, default=lambda unknown: None))
         stored["metadata"].setdefault("uid", f"uid-{next(_uids)}")
-        collection = _path(new["kind"], new["metadata"].get("namespace"))
+        collection = _path(new["kind"], new["metadata"].get("namespace"), version=new.get("apiVersion"))
         self.objects[f"{collection}/{new['metadata']['name']}"] = stored
         return stored
 

@@ -102,6 +102,8 @@ spec:
     message: remove the custom SELinux type, user or role
   - expression: variables.containers.all(c, !c.?securityContext.?windowsOptions.?hostProcess.orValue(false))
     message: remove hostProcess
+  - expression: '!(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({}))'
+    message: 'remove the label callback-guard/predates-the-guard: it is for pods that ran before the guard came'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -138,6 +140,14 @@ spec:
       - v1
       resources:
       - pods/ephemeralcontainers
+      operations:
+      - UPDATE
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - pods/status
       operations:
       - UPDATE
   variables:
@@ -183,6 +193,10 @@ spec:
     message: remove the custom SELinux type, user or role
   - expression: variables.containers.all(c, !c.?securityContext.?windowsOptions.?hostProcess.orValue(false))
     message: remove hostProcess
+  - expression: '!(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({})) || ''callback-guard/predates-the-guard''
+      in oldObject.metadata.?labels.orValue({}) || !(object.spec.?initContainers[?0].?name.orValue('''') == ''callback-guard-firewall'')
+      && authorizer.group(''admissionregistration.k8s.io'').resource(''validatingadmissionpolicybindings'').check(''delete'').allowed()'
+    message: 'remove the label callback-guard/predates-the-guard: it is for pods that ran before the guard came'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -1,0 +1,49 @@
+"""Bringing the guard into a namespace whose pods are running.
+
+Those pods have no firewall and use the cluster's DNS, so the guard's NetworkPolicy would cut them off. They get a
+label that it passes over. Admission keeps that label from every other pod, so it dies out as they are replaced.
+
+Invariant: a pod that the NetworkPolicy already holds is never let go.
+"""
+
+from collections.abc import Iterator
+from http import HTTPStatus
+
+from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.workloads import has_ended
+from netpolicy.render.layout import MATCHES_NOTHING, NAME, PREDATES_LABEL, Manifest
+from netpolicy.render.pod import firewall_of
+
+
+def is_enforced(cluster: Cluster, namespace: str) -> bool:
+    policy = cluster.get("NetworkPolicy", NAME, namespace)
+    return bool(policy and policy["spec"].get("podSelector", {}).get("matchLabels") != MATCHES_NOTHING)
+
+
+def is_adopting(cluster: Cluster, namespace: str) -> bool:
+    """Whether the NetworkPolicy has pods to pass over."""
+    pods = _unguarded_pods(cluster, namespace)
+    return any(map(is_spared, pods) if is_enforced(cluster, namespace) else pods)
+
+
+def is_spared(pod: Manifest) -> bool:
+    return PREDATES_LABEL in pod["metadata"].get("labels", {})
+
+
+def spare_running_pods(cluster: Cluster, namespace: str) -> None:
+    """Label the pods without a firewall, and no others. Admission must be in force, or more could follow."""
+    for pod in cluster.list("Pod", namespace):
+        if not has_ended(pod) and is_spared(pod) != (unguarded := not firewall_of(pod["spec"])):
+            # With the uid, this cannot hit a StatefulSet's next pod of the same name.
+            metadata = {"uid": pod["metadata"]["uid"], "labels": {PREDATES_LABEL: "true" if unguarded else None}}
+            try:
+                cluster.change(pod, {"metadata": metadata})
+            except ClusterError as error:
+                now = cluster.counterpart(pod)
+                if error.status != HTTPStatus.NOT_FOUND and now and now["metadata"]["uid"] == metadata["uid"]:
+                    raise
+
+
+def _unguarded_pods(cluster: Cluster, namespace: str) -> Iterator[Manifest]:
+    """One that is shutting down counts, since it still answers its last requests."""
+    return (pod for pod in cluster.list("Pod", namespace) if not has_ended(pod) and not firewall_of(pod["spec"]))
