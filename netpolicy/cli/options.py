@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,12 @@ import typer
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
 from netpolicy.namespace import Namespace
+from netpolicy.render.documents import read_documents
+from netpolicy.render.layout import IMAGE_FILE, NAME, POLICY_FILE, RESOLVER
+from netpolicy.render.pod_config import Deployed, read_pod_files
+from netpolicy.render.workloads import field, objects_in
+
+DEFAULT_NAMESPACE = "agents"
 
 PolicyFile = Annotated[
     Path | None,
@@ -19,10 +26,51 @@ Netns = Annotated[str | None, typer.Option(metavar="NAME", help="A namespace tha
 Pid = Annotated[int | None, typer.Option(help="The network namespace of this process.")]
 Kubeconfig = Annotated[str | None, typer.Option(metavar="FILE", help="Default: $KUBECONFIG, else ~/.kube/config.")]
 Context = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfig's context.")]
+GuardFile = Annotated[
+    Path | None,
+    typer.Option("--guard", metavar="FILE", help=f"The guard's ConfigMap {NAME}, saved. No cluster is then asked."),
+]
 
 
 def load_policy(file: Path | None) -> Policy:
     return Policy.load(file) if file else Policy.from_environment()
+
+
+def load_guard(file: Path | None, namespace: str | None, kubeconfig: str | None, context: str | None) -> Deployed:
+    if file:
+        try:
+            return _saved_guard(file, namespace)
+        except GuardError as error:
+            raise GuardError(f"{file}: {error}") from None
+
+    from netpolicy.cluster.api import Cluster
+    from netpolicy.cluster.deployed import NotDeployed, read_deployed
+
+    try:
+        return read_deployed(Cluster(kubeconfig, context), namespace or DEFAULT_NAMESPACE)
+    except NotDeployed as error:
+        raise GuardError(
+            f"{error}. Name the guarded namespace with --namespace, or run `pulumi up` first; "
+            "with `enforce: false` it leaves unguarded pods alone"
+        ) from None
+
+
+def _saved_guard(file: Path, namespace: str | None) -> Deployed:
+    saved = {
+        str(field(found, "metadata", "namespace") or namespace or DEFAULT_NAMESPACE): found["data"]
+        for document in read_documents(file.read_bytes())
+        for found in objects_in(document)
+        if field(found, "metadata", "name") == NAME
+        and all(isinstance(field(found, "data", key), str) for key in (POLICY_FILE, IMAGE_FILE))
+    }
+    namespace = namespace or (next(iter(saved)) if len(saved) == 1 else DEFAULT_NAMESPACE)
+    if namespace not in saved:
+        save = f"kubectl get configmap {NAME} -n {namespace} -o yaml"
+        raise GuardError(f"it does not hold the guard of namespace {namespace}; save the output of `{save}`")
+    deployed = read_pod_files(saved[namespace], namespace)
+    if not deployed.facts.has_address(RESOLVER):
+        raise GuardError("its resolver's address is a placeholder; give `netpolicy render` the Services' addresses")
+    return deployed
 
 
 def open_namespace(netns: str | None, pid: int | None) -> Namespace:
@@ -35,3 +83,7 @@ def open_namespace(netns: str | None, pid: int | None) -> Namespace:
 
 def show(as_json: bool, data: object, *lines: str) -> None:
     print(json.dumps(data, indent=2) if as_json else "\n".join(lines))
+
+
+def note(message: str) -> None:
+    print("netpolicy:", *message.split(), file=sys.stderr)

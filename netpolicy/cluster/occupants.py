@@ -6,6 +6,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, loaded_rules
 from netpolicy.render.layout import STAND_IN, Manifest, labels
 from netpolicy.render.pod import DIGEST_VARIABLE, firewall_of
+from netpolicy.render.workloads import pod_specs
 
 _WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
 
@@ -24,7 +25,7 @@ def occupants_of(cluster: Cluster, namespace: str, *, workloads: bool = True) ->
     found = Occupants()
     for kind in _WORKLOADS if workloads else ():
         for workload in cluster.list(kind, namespace):
-            spec = workload["spec"].get("jobTemplate", workload)["spec"]["template"]["spec"]
+            [spec] = pod_specs(workload)
             if firewall := firewall_of(spec):
                 found.users.setdefault(firewall["image"], []).append(f"{kind} {workload['metadata']['name']}")
     for pod in cluster.list("Pod", namespace):  # one that is shutting down still sends its last events

@@ -1,0 +1,61 @@
+"""`netpolicy inject`."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from netpolicy.cli.options import Context, GuardFile, Kubeconfig, load_guard, note
+from netpolicy.render.documents import ManifestError, edit_documents
+from netpolicy.render.guarded import guard_in_place, name_of
+from netpolicy.render.layout import some_of
+from netpolicy.render.workloads import field, objects_in, pod_specs
+
+
+def inject(
+    namespace: Annotated[
+        str | None,
+        typer.Option(
+            "--namespace",
+            "-n",
+            envvar="HELM_NAMESPACE",
+            show_envvar=False,
+            help="The guarded namespace. Default: $HELM_NAMESPACE, else that of --guard, else agents.",
+        ),
+    ] = None,
+    guard: GuardFile = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Read manifests on standard input, and write them with every pod template guarded.
+
+    Objects of another namespace, and those without a pod template, pass through. YAML stays YAML, and JSON stays JSON.
+    It also serves as a Helm post-renderer.
+
+    \b
+    Example: kubectl kustomize overlays/prod | netpolicy inject | kubectl apply -n agents -f -
+    """
+    if sys.stdin.isatty():
+        raise ManifestError("inject reads manifests on standard input, as in: netpolicy inject < agent.yaml")
+    raw = sys.stdin.buffer.read()
+    deployed = load_guard(guard, namespace, kubeconfig, context or os.environ.get("HELM_KUBECONTEXT"))
+    namespace = deployed.facts.namespace
+    if deployed.facts.removing:
+        note(f"the guard of namespace {namespace} is being removed, so the manifests pass through unchanged")
+        sys.stdout.buffer.write(raw)
+        return
+
+    ours, others = [], []
+
+    def edit(document: Any) -> None:
+        for workload in filter(pod_specs, objects_in(document)):
+            if str(field(workload, "metadata", "namespace") or namespace) == namespace:
+                guard_in_place(workload, deployed)
+                ours.append(workload)
+            else:
+                others.append(name_of(workload))
+
+    sys.stdout.buffer.write(edit_documents(raw, edit).encode())
+    if others and not ours:
+        note(f"nothing was guarded, since no workload is in namespace {namespace}: {some_of(others)}")

@@ -1,0 +1,78 @@
+"""Where a manifest holds the specs of pods."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from netpolicy.render.layout import Manifest
+
+
+class Workload(NamedTuple):
+    version: str
+    path: tuple[str, ...]
+    """The keys that lead to the pod's spec."""
+
+
+_TEMPLATE = ("spec", "template", "spec")
+WORKLOADS = {
+    **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), Workload("apps/v1", _TEMPLATE)),
+    "Job": Workload("batch/v1", _TEMPLATE),
+    "CronJob": Workload("batch/v1", ("spec", "jobTemplate", *_TEMPLATE)),
+    "Pod": Workload("v1", ("spec",)),
+    "PodTemplate": Workload("v1", ("template", "spec")),
+    "ReplicationController": Workload("v1", _TEMPLATE),
+}
+_CONTAINER_NAME = re.compile(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?")
+
+
+def field(value: Any, *keys: str) -> Any:
+    """None if anything on the way is missing, null, or of another shape."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def objects_in(document: Any) -> Iterator[Manifest]:
+    """The document itself, or the items of a list."""
+    kind, items = field(document, "kind"), field(document, "items")
+    if isinstance(kind, str) and kind.endswith("List") and isinstance(items, list):
+        for item in items:
+            if isinstance(item, dict) and "kind" not in item and kind != "List":  # as the API server writes them
+                yield {"apiVersion": document.get("apiVersion"), "kind": kind.removesuffix("List"), **item}
+            else:
+                yield from objects_in(item)
+    elif isinstance(kind, str):
+        yield document
+
+
+def pod_specs(found: Manifest) -> list[Manifest]:
+    """Those of one object, and not copies of them. Kubernetes' own kinds have one at most."""
+    group = str(found.get("apiVersion", "")).rpartition("/")[0]
+    if "." in group:
+        return [] if found["kind"] == "CustomResourceDefinition" else list(_embedded(found.get("spec")))
+    spec = field(found, *WORKLOADS[found["kind"]].path) if found["kind"] in WORKLOADS else None
+    return [spec] if isinstance(spec, dict) else []
+
+
+def _embedded(value: Any, key: str = "") -> Iterator[Manifest]:
+    """In a custom resource, a pod template is known by its key, such as `podTemplate`, and by its containers."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _embedded(item, key)
+    elif "template" in key.lower() and _is_pod_spec(field(value, "spec")):
+        yield value["spec"]
+    elif key.lower().endswith("podspec") and _is_pod_spec(value):
+        yield value
+    elif isinstance(value, dict) and not field(value, "metadata", "namespace"):  # that would be an object of its own
+        for inner_key, item in value.items():
+            yield from _embedded(item, inner_key)
+
+
+def _is_pod_spec(spec: Any) -> bool:
+    """Not a policy's pattern for pods, nor a few settings that an operator lays over containers of its own."""
+    containers = field(spec, "containers")
+    return (
+        isinstance(containers, list)
+        and all(_CONTAINER_NAME.fullmatch(str(field(container, "name") or "")) for container in containers)
+        and any(field(container, "image") for container in containers)
+    )
