@@ -20,6 +20,7 @@ from tests.lab.world import CONTROL_PLANE
 
 POD_RANGES = ("10.244.0.0/24", "2600:1f14:244::/64")
 SERVICE_RANGES = ("34.118.224.0/20", "fd00:96::/112")
+API_SERVICE = "34.118.224.1"
 CLUSTER_DNS = "34.118.224.10"  # answers once a test has started it
 STATE = SCRATCH / "node"
 
@@ -119,7 +120,7 @@ class Node:
             within("node", run, "nft", "delete", "table", "ip", "cut")
 
     def _control_plane(self):
-        token, serving = secrets.token_hex(), authority.issue(CONTROL_PLANE, self.addresses[0])
+        token, serving = secrets.token_hex(), authority.issue(CONTROL_PLANE, self.addresses[0], API_SERVICE)
         pem = _write("api.pem", serving.private_key_and_cert_chain_pem.bytes().decode())
         key = _write("accounts.key", serving.private_key_pem.bytes().decode())
         for name, host in (("kubeconfig", CONTROL_PLANE), ("local.kubeconfig", self.addresses[0])):
