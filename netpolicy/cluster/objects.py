@@ -24,7 +24,7 @@ def _essence(found: Manifest) -> object:
     match found["kind"]:
         case "NetworkPolicy":
             return spec
-        case "ValidatingAdmissionPolicy" | "ValidatingAdmissionPolicyBinding":
+        case kind if "AdmissionPolicy" in kind:
             return _without_defaults(spec)
         case "Service":
             doors = [(p["port"], p.get("targetPort", p["port"]), p.get("protocol", "TCP")) for p in spec["ports"]]

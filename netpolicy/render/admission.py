@@ -7,10 +7,10 @@ import json
 import re
 from typing import NamedTuple
 
+from netpolicy.render.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import (
     FIREWALL,
-    FOLDER,
     MATCHES_NOTHING,
     NAME,
     PREDATES_LABEL,
@@ -18,13 +18,22 @@ from netpolicy.render.layout import (
     manifest,
     servers_namespace,
 )
-from netpolicy.render.pod import DIGEST_VARIABLE, firewall_container
-from netpolicy.render.pod_security import CONTAINER_RULES, POD_RULES
+from netpolicy.render.pod import firewall_container
+from netpolicy.render.pod_security import (
+    CONTAINER_BANS,
+    EXECUTOR_CONTAINER_BANS,
+    EXECUTOR_POD_BANS,
+    IS_OUR_MOUNT,
+    NOT_SPARED,
+    POD_BANS,
+    SETTINGS,
+    Ban,
+)
 
 EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings")
 
 _API = "admissionregistration.k8s.io"
-_PATCH = "use EgressGuard.protect(), or apply the output of `netpolicy patch`"
+_GUARD_IT = "pass the manifest through `netpolicy inject`, or use EgressGuard.protect()"
 _FIREWALL_FIRST = f"object.spec.?initContainers[?0].?name.orValue('') == '{FIREWALL}'"
 _IMAGE = "object.spec.initContainers[0].image"
 _ALL_BUT_THE_FIREWALL = (
@@ -32,15 +41,20 @@ _ALL_BUT_THE_FIREWALL = (
 )
 _GUARD_OWNER = f"authorizer.group('{_API}').resource('validatingadmissionpolicybindings').check('delete').allowed()"
 
-_SPARED = f"'{PREDATES_LABEL}' in {{}}.metadata.?labels.orValue({{{{}}}})"
-_NO_OPTING_OUT = f"remove the label {PREDATES_LABEL}: it is for pods that ran before the guard came"
-_NOT_SPARED = f"!({_SPARED.format('object')})", _NO_OPTING_OUT
 _SPARED_BY_THE_GUARD_ALONE = (
-    f"{_NOT_SPARED[0]} || {_SPARED.format('oldObject')} || !({_FIREWALL_FIRST}) && {_GUARD_OWNER}",
-    _NO_OPTING_OUT,
+    f"{NOT_SPARED.passes} || '{PREDATES_LABEL}' in oldObject.metadata.?labels.orValue({{}})"
+    f" || !({_FIREWALL_FIRST}) && {_GUARD_OWNER}"
 )
 
-Rules = list[tuple[str, str]]
+
+class _Rule(NamedTuple):
+    expression: str
+    message: str
+    detailed: str = ""
+    """CEL for a message that takes the place of the other, unless it comes out empty."""
+
+
+Rules = list[_Rule]
 
 
 class Admission(NamedTuple):
@@ -50,20 +64,27 @@ class Admission(NamedTuple):
 
 def executor_admission(facts: Facts) -> dict[str, Admission]:
     """By subject."""
-    namespace = facts.namespace
-    scope = _named(namespace) | ({} if facts.in_force else MATCHES_NOTHING)
+    namespace, scope = facts.namespace, guarded_scope(facts)
+    bans = _bans(EXECUTOR_POD_BANS, EXECUTOR_CONTAINER_BANS)
+    verdicts = ", ".join(f"{ban.expression} ? '' : {json.dumps(ban.message)}" for ban in bans)
     new_pods = _admission(
         admission_name(namespace, "pods"),
         scope,
-        [_match("", "pods", "CREATE")],
-        [*_genuine_firewall(facts), *POD_RULES, _our_resolver(facts), *CONTAINER_RULES, _NOT_SPARED],
+        [resource_rule("", "pods", "CREATE")],
+        [_can_be_and_is_guarded(), *_genuine_firewall(facts), _our_resolver(facts), *_settings(f", or {_GUARD_IT}")],
         containers=_ALL_BUT_THE_FIREWALL,
+        refusals=f"[{verdicts}].filter(reason, reason != '').join('; ')",
     )
     changed_pods = _admission(
         admission_name(namespace, "pod-changes"),
         scope,
-        [_match("", each, "UPDATE") for each in ("pods", "pods/ephemeralcontainers", "pods/status")],
-        [*_firewall_stays(), *CONTAINER_RULES, _SPARED_BY_THE_GUARD_ALONE],
+        [resource_rule("", each, "UPDATE") for each in ("pods", "pods/ephemeralcontainers", "pods/status")],
+        [
+            *_firewall_stays(),
+            *_bans([], EXECUTOR_CONTAINER_BANS),
+            *_settings(),
+            _Rule(_SPARED_BY_THE_GUARD_ALONE, NOT_SPARED.reason),
+        ],
         containers="object.spec.?ephemeralContainers.orValue([]).filter(c, "
         "!oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name))",
     )
@@ -71,7 +92,7 @@ def executor_admission(facts: Facts) -> dict[str, Admission]:
     settings = _admission(
         admission_name(namespace, "settings"),
         _named(namespace),
-        [_match("networking.k8s.io", "networkpolicies", *writes), _match("", "configmaps", *writes)],
+        [resource_rule("networking.k8s.io", "networkpolicies", *writes), resource_rule("", "configmaps", *writes)],
         _no_widening(),
         name="object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
     )
@@ -89,8 +110,8 @@ def server_admission(facts: Facts) -> Admission:
     return _admission(
         admission_name(facts.namespace, "servers"),
         _named(servers_namespace(facts.namespace)),
-        [_match("", "pods", "CREATE"), _match("", "pods/ephemeralcontainers", "UPDATE")],
-        [(harmless, f"{FIREWALL} must not be altered"), *POD_RULES, *CONTAINER_RULES],
+        [resource_rule("", "pods", "CREATE"), resource_rule("", "pods/ephemeralcontainers", "UPDATE")],
+        [_Rule(harmless, f"{FIREWALL} must not be altered"), *_bans(POD_BANS, CONTAINER_BANS), *_settings()],
         containers=f"({_ALL_BUT_THE_FIREWALL}).map(c, dyn(c))"
         " + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))",
     )
@@ -106,10 +127,39 @@ def admitted_images(policy: Manifest) -> list[str]:
     return [json.loads(literal) for literal in re.findall(r'"(?:[^"\\]|\\.)*"', rule)]
 
 
+def guarded_scope(facts: Facts) -> dict[str, str]:
+    """The labels of the namespace in which pods must be guarded."""
+    return _named(facts.namespace) | ({} if facts.in_force else MATCHES_NOTHING)
+
+
+def bound_to(policy: str, scope: dict[str, str]) -> Manifest:
+    return {"policyName": policy, "matchResources": {"namespaceSelector": {"matchLabels": scope}}}
+
+
+def _bans(of_the_pod: list[Ban], of_containers: list[Ban]) -> Rules:
+    return [
+        *(_Rule(ban.passes, ban.reason) for ban in of_the_pod),
+        *(_Rule(f"variables.containers.all(c, {ban.passes})", ban.reason) for ban in of_containers),
+    ]
+
+
+def _settings(advice: str = "") -> Rules:
+    return [_Rule(f"variables.containers.all(c, {test})", fix + advice) for test, fix in SETTINGS]
+
+
+def _can_be_and_is_guarded() -> _Rule:
+    """Only the first broken rule is reported. So this one tells to guard a pod only if that would get it admitted."""
+    return _Rule(
+        f"variables.refusals == '' && {_FIREWALL_FIRST}",
+        f"the first init container must be {FIREWALL}, and no webhook may put another before it: {_GUARD_IT}",
+        "variables.refusals",
+    )
+
+
 def _genuine_firewall(facts: Facts) -> Rules:
     """The one container that may hold NET_ADMIN: our image and command, on our rules, with nothing slipped in."""
     genuine = firewall_container(facts.image)
-    first, volumes = "object.spec.initContainers[0]", "object.spec.volumes"
+    first = "object.spec.initContainers[0]"
     extras = ("args", "envFrom", "lifecycle", "ports", "restartPolicy", "volumeDevices")
     options = ("appArmorProfile", "procMount", "seLinuxOptions")
     unchanged = [
@@ -120,41 +170,49 @@ def _genuine_firewall(facts: Facts) -> Rules:
         f"!{first}.securityContext.?privileged.orValue(false)",
         *(f"!has({first}.securityContext.{field})" for field in options),
         f"{first}.securityContext.?seccompProfile.?type.orValue('') == 'RuntimeDefault'",
-        # The API server and the clouds' identity webhooks add tokens to every container.
-        f"{first}.?env.orValue([]).all(e, e.name.matches('^({DIGEST_VARIABLE}|(AWS|AZURE)_[A-Z_]+)$'))",
-        f"{first}.?volumeMounts.orValue([]).all(m, !has(m.subPath) && !has(m.subPathExpr) && ("
-        f"m.name == '{NAME}' && m.mountPath == '{FOLDER}'"
-        " || m.mountPath.matches('^/var/run/secrets(/[a-z][a-z0-9.-]*)+$')"
-        f" && {volumes}.exists(v, v.name == m.name && has(v.projected))))",
-        f"object.spec.?volumes.orValue([]).exists(v, v.name == '{NAME}'"
-        f" && v.?configMap.?name.orValue('') == '{NAME}' && !has(v.configMap.items))",
     ]
+    variables = f"{first}.?env.orValue([]).filter(e, !{IS_HARMLESS_VARIABLE}).map(e, e.name)"
+    mounts = (
+        f"{first}.?volumeMounts.orValue([]).filter(m, !({IS_OUR_MOUNT} || {IS_HARMLESS_MOUNT})).map(m, m.mountPath)"
+    )
+    spare_it = "If a webhook does that, have it pass over this container"
+    altered = f"{FIREWALL} must not be altered"
+
+    def nothing_in(found: str, what: str) -> _Rule:
+        start, end = f"{altered}: these {what} could change what it runs", f". {spare_it}"
+        return _Rule(f"size({found}) == 0", start + end, f"'{start}: ' + {found}.join(', ') + '{end}'")
+
     return [
-        (_FIREWALL_FIRST, f"the first init container must be {FIREWALL}: {_PATCH}"),
-        (
+        _Rule(
             f"{_IMAGE} in {json.dumps(facts.images)}",
-            f"{FIREWALL} must run the guard's current image, or one that it has kept: {_PATCH}",
+            f"{FIREWALL} must run the guard's current image, or one that it has kept: {_GUARD_IT}",
         ),
-        (" && ".join(unchanged), f"{FIREWALL} and its volume must not be altered: {_PATCH}"),
+        _Rule(
+            " && ".join(unchanged),
+            f"{altered} in its command, securityContext or terminationMessagePath, nor given {', '.join(extras)}. "
+            f"{spare_it}",
+        ),
+        nothing_in(variables, "variables"),
+        nothing_in(mounts, "mounts"),
     ]
 
 
-def _our_resolver(facts: Facts) -> tuple[str, str]:
+def _our_resolver(facts: Facts) -> _Rule:
     addresses = [str(address) for address in facts.resolver]
-    return (
+    return _Rule(
         f"object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == {json.dumps(addresses)}"
         " && !has(object.spec.dnsConfig.searches)",
-        f"set dnsPolicy: None and dnsConfig.nameservers: [{', '.join(addresses)}], with no searches",
+        f"set dnsPolicy: None and dnsConfig.nameservers: [{', '.join(addresses)}], with no searches, or {_GUARD_IT}",
     )
 
 
 def _firewall_stays() -> Rules:
     return [
-        (
+        _Rule(
             f"!({_FIREWALL_FIRST}) || object.spec.initContainers[0].image == oldObject.spec.initContainers[0].image",
             f"the image of {FIREWALL} cannot change in a running pod: replace the pod",
         ),
-        (
+        _Rule(
             "variables.containers.size() == 0 || oldObject.?status.?initContainerStatuses.orValue([]).exists(s, "
             f"s.name == '{FIREWALL}' && s.?state.?terminated.?exitCode.orValue(1) == 0)",
             f"an ephemeral container would run without the rules: wait until {FIREWALL} has finished",
@@ -164,11 +222,11 @@ def _firewall_stays() -> Rules:
 
 def _no_widening() -> Rules:
     return [
-        (
+        _Rule(
             f"variables.name != '{NAME}' || {_GUARD_OWNER}",
             f"{NAME} belongs to the guard: change the policy and run pulumi up",
         ),
-        (
+        _Rule(
             f"variables.name == '{NAME}' || object == null || dyn(object).?spec.?egress.orValue([]).size() == 0",
             "NetworkPolicies add up, so an egress rule here would widen the guard: "
             "remove it, and list the destination under exceptions in the guard's policy",
@@ -176,7 +234,7 @@ def _no_widening() -> Rules:
     ]
 
 
-def _match(group: str, resource: str, *operations: str) -> Manifest:
+def resource_rule(group: str, resource: str, *operations: str) -> Manifest:
     return {"apiGroups": [group], "apiVersions": ["v1"], "resources": [resource], "operations": list(operations)}
 
 
@@ -191,13 +249,12 @@ def _admission(
         "failurePolicy": "Fail",
         "matchConstraints": {"resourceRules": resources},
         "variables": [{"name": key, "expression": expression} for key, expression in variables.items()],
-        "validations": [{"expression": expression, "message": fix} for expression, fix in rules],
+        "validations": [
+            {"expression": test, "message": message, **({"messageExpression": detailed} if detailed else {})}
+            for test, message, detailed in rules
+        ],
     }
-    binding = {
-        "policyName": name,
-        "validationActions": ["Deny"],
-        "matchResources": {"namespaceSelector": {"matchLabels": scope}},
-    }
+    binding = bound_to(name, scope) | {"validationActions": ["Deny"]}
     return Admission(
         manifest("ValidatingAdmissionPolicy", name, spec=spec),
         manifest("ValidatingAdmissionPolicyBinding", name, spec=binding),

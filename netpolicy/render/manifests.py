@@ -8,6 +8,7 @@ from netpolicy.core.document import PolicyError
 from netpolicy.render.admission import Admission, executor_admission, server_admission
 from netpolicy.render.archive import stored_bytes
 from netpolicy.render.guard import Guard
+from netpolicy.render.injection import injection
 from netpolicy.render.layout import (
     MAX_OBJECT_BYTES,
     NAME,
@@ -39,11 +40,14 @@ class Manifests:
     server_admission: Admission
     executor_admission: dict[str, Admission]
     """By subject."""
+    injection: Admission | None
+    """None where the cluster serves no MutatingAdmissionPolicy, and while the guard is being taken off."""
     pod_config: Manifest
 
     @property
     def admission(self) -> list[Manifest]:
-        return [each for pair in (*self.executor_admission.values(), self.server_admission) for each in pair]
+        pairs = (*self.executor_admission.values(), self.server_admission, self.injection or ())
+        return [each for pair in pairs for each in pair]
 
     def __iter__(self) -> Iterator[Manifest]:
         """In an order in which they can be applied."""
@@ -70,6 +74,7 @@ def manifests(guard: Guard) -> Manifests:
         network_policies=network_policies(guard),
         server_admission=server_admission(facts),
         executor_admission=executor_admission(facts),
+        injection=injection(guard),
         pod_config=manifest("ConfigMap", NAME, facts.namespace, data=pod_files(guard)),
     )
     for each in rendered:

@@ -1,18 +1,27 @@
-"""What a pod needs in order to be guarded: the firewall first, our resolver, the policy file, and no privileges."""
+"""What a pod needs in order to be guarded: the firewall first, our resolver, the policy file, and no privileges.
+
+`injection` has the API server make the same changes, and a test holds the two to the same result.
+"""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
+from typing import Any
 
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
-from netpolicy.render.layout import FIREWALL, FOLDER, NAME, POLICY_FILE, RULES_FILE, USER, Manifest
+from netpolicy.render.firewall_extras import is_harmless_mount, is_harmless_variable
+from netpolicy.render.layout import FIREWALL, FOLDER, NAME, POLICY_FILE, RULES_FILE, USER, Manifest, some_of
+from netpolicy.render.pod_security import HOST_NAMESPACES as HOST_NAMESPACES
+from netpolicy.render.refusals import refusals
 from netpolicy.render.text import socket_text
 
 DIGEST_VARIABLE = "NETPOLICY_DIGEST"
 MOUNT = {"name": NAME, "mountPath": FOLDER, "readOnly": True}
-HOST_NAMESPACES = ("hostNetwork", "hostPID", "hostIPC")
-HARMLESS_CAPABILITY = "NET_BIND_SERVICE"
+VOLUME = {"name": NAME, "configMap": {"name": NAME}}
+SECCOMP = {"type": "RuntimeDefault"}
+NO_PROXY_NAMES = ("NO_PROXY", "no_proxy")
+OWN_PREFIX = "NETPOLICY_OWN_"  # a NO_PROXY that comes by valueFrom moves to this name, so that ours can refer to it
 
 # The checksum lands in the pod's status, where verification reads which rules the kernel took.
 _LOAD_RULES = f"/usr/sbin/nft -f {FOLDER}/{RULES_FILE} && sha256sum < {FOLDER}/{RULES_FILE} > /dev/termination-log"
@@ -52,37 +61,68 @@ def resources(cpu: str, memory: str, cpu_limit: str = "1") -> Manifest:
 def protect(
     spec: Manifest, policy: Policy, image: str, restart_mark: str = "", pull_secrets: Sequence[str] = ()
 ) -> Manifest:
-    """A guarded copy of a pod spec. A new `restart_mark` makes its workload replace the pods."""
-    spec = deepcopy(spec)
-    if shared := [key for key in HOST_NAMESPACES if spec.get(key)]:
-        raise PolicyError(f"a pod with {shared[0]} cannot be guarded; remove it")
-    others = [container for container in spec.get("initContainers", []) if container["name"] != FIREWALL]
-    for container in (*others, *spec["containers"]):
-        _protect_container(container, policy)
-    firewall = firewall_container(image)
-    if restart_mark:
-        firewall["env"] = [{"name": DIGEST_VARIABLE, "value": restart_mark}]
+    """A guarded copy of a pod spec. A new `restart_mark` makes its workload replace the pods.
 
-    spec["initContainers"] = [firewall, *others]
-    spec["volumes"] = _with(spec.get("volumes", []), {"name": NAME, "configMap": {"name": NAME}})
+    Raises PolicyError for a pod that admission would refuse all the same.
+    """
+    spec = _without_nulls(spec)
+    if reasons := refusals(spec):
+        raise PolicyError(f"cannot be guarded: {some_of(reasons, '; ')}")
+    others = [container for container in spec.get("initContainers", []) if container["name"] != FIREWALL]
+    pods_profile = spec.get("securityContext", {}).get("seccompProfile", SECCOMP)
+    for container in (*others, *spec.get("containers", [])):
+        context = container.get("securityContext", {})
+        container["securityContext"] = _restricted(context, inherits_profile=pods_profile != SECCOMP)
+        container["volumeMounts"] = _with(container.get("volumeMounts", []), [MOUNT], "mountPath")
+        container["env"] = _environment(container.get("env", []), policy)
+
+    spec["initContainers"] = [_current_firewall(spec, image, restart_mark), *others]
+    spec["volumes"] = _with(spec.get("volumes", []), [VOLUME])
     spec["dnsPolicy"] = "None"
-    spec["dnsConfig"] = {"nameservers": [str(address) for address in policy.resolver]}
+    # No searches: the resolver refuses internal zones, and at a refusal musl gives up the whole lookup.
+    options = {key: value for key, value in spec.get("dnsConfig", {}).items() if key == "options"}
+    spec["dnsConfig"] = {"nameservers": [str(address) for address in policy.resolver], **options}
     return with_host_aliases(with_pull_secrets(spec, pull_secrets), policy)
 
 
 def with_pull_secrets(spec: Manifest, names: Sequence[str]) -> Manifest:
-    secrets = _with(spec.get("imagePullSecrets", []), *({"name": name} for name in names))
+    secrets = _with(spec.get("imagePullSecrets") or [], ({"name": name} for name in dict.fromkeys(names)))
     return spec | {"imagePullSecrets": secrets} if names else spec
 
 
 def with_host_aliases(spec: Manifest, policy: Policy) -> Manifest:
-    """The spec of a pod that finds the policy's exceptions by name."""
+    """The spec of a pod that finds the policy's exceptions by name, and at no address that they had earlier."""
     if not policy.exceptions:
         return spec
-    aliases = {alias["ip"]: set(alias["hostnames"]) for alias in spec.get("hostAliases", [])}
+    ours, aliased = alias_names(policy), {peer.host for peer in policy.exceptions}
+    kept = []
+    for alias in spec.get("hostAliases") or []:
+        own = [name for name in alias.get("hostnames") or [] if name not in aliased]
+        if names := own + ours.get(alias["ip"], []):
+            kept.append({"ip": alias["ip"], "hostnames": names})
+    return spec | {"hostAliases": _with(kept, ({"ip": ip, "hostnames": names} for ip, names in ours.items()), "ip")}
+
+
+def alias_names(policy: Policy) -> dict[str, list[str]]:
+    """The exceptions' names, by address."""
+    names: dict[str, set[str]] = {}
     for peer in policy.exceptions:
-        aliases.setdefault(str(peer.address), set()).add(peer.host)
-    return spec | {"hostAliases": [{"ip": ip, "hostnames": sorted(names)} for ip, names in aliases.items()]}
+        names.setdefault(str(peer.address), set()).add(peer.host)
+    return {address: sorted(hosts) for address, hosts in names.items()}
+
+
+def unproxied_hosts(policy: Policy) -> list[str]:
+    return list(dict.fromkeys(["localhost", *(peer.host for peer in policy.exceptions)]))
+
+
+def guard_variables(policy: Policy) -> dict[str, str]:
+    """Those in lower case, which most clients prefer, are set only in a container that has them already."""
+    variables = {POLICY_VARIABLE: f"{FOLDER}/{POLICY_FILE}"}
+    if policy.proxy:  # for the pod's other clients; ours reads the policy file
+        proxy = f"http://{socket_text(policy.proxy.address, policy.proxy.port)}"
+        variables |= dict.fromkeys(("HTTPS_PROXY", "https_proxy"), proxy)
+        variables |= dict.fromkeys(NO_PROXY_NAMES, ",".join(unproxied_hosts(policy)))
+    return variables
 
 
 def firewall_of(spec: Manifest) -> Manifest | None:
@@ -90,33 +130,61 @@ def firewall_of(spec: Manifest) -> Manifest | None:
     return next((first for first in spec.get("initContainers", [])[:1] if first["name"] == FIREWALL), None)
 
 
-def _protect_container(container: Manifest, policy: Policy) -> None:
-    context = container.get("securityContext", {})
-    powers = [key for key in ("privileged", "allowPrivilegeEscalation") if context.get(key)]
-    powers += [name for name in context.get("capabilities", {}).get("add", []) if name != HARMLESS_CAPABILITY]
-    if powers:
-        raise PolicyError(f"container {container['name']} asks for {powers[0]}, which a guarded pod cannot have")
-    container["securityContext"] = _restricted(context)
-    container["volumeMounts"] = _with(container.get("volumeMounts", []), MOUNT)
+def _current_firewall(spec: Manifest, image: str, restart_mark: str) -> Manifest:
+    """Ours, with what is harmless in the one that the pod has."""
+    firewall = firewall_container(image)
+    former: Manifest = next((each for each in spec.get("initContainers", []) if each["name"] == FIREWALL), {})
+    if spec.get("resources"):  # the pod's bound it, and Kubernetes refuses a container that asks for more
+        del firewall["resources"]
+    firewall |= {key: former[key] for key in ("resources", "imagePullPolicy") if former.get(key)}
+    mounts = (mount for mount in former.get("volumeMounts", []) if is_harmless_mount(mount, spec.get("volumes", [])))
+    firewall["volumeMounts"] = [dict(MOUNT), *mounts]
+    variables = list(filter(is_harmless_variable, former.get("env", [])))
+    if restart_mark:
+        variables = [variable for variable in variables if variable["name"] != DIGEST_VARIABLE]
+        variables.append({"name": DIGEST_VARIABLE, "value": restart_mark})
+    return firewall | {"env": variables} if variables else firewall
 
-    variables = {POLICY_VARIABLE: f"{FOLDER}/{POLICY_FILE}"}
-    if policy.proxy:  # for the pod's other clients; ours reads the policy file
-        variables["HTTPS_PROXY"] = f"http://{socket_text(policy.proxy.address, policy.proxy.port)}"
-        variables["NO_PROXY"] = ",".join(dict.fromkeys(["localhost", *(peer.host for peer in policy.exceptions)]))
-    container["env"] = _with(container.get("env", []), *({"name": k, "value": v} for k, v in variables.items()))
+
+def _environment(own: list[Manifest], policy: Policy) -> list[Manifest]:
+    """Each variable keeps its place, since `$(NAME)` can refer only to an earlier one."""
+    ours, moved, updated = guard_variables(policy), [], []
+    for variable in own:
+        name = variable["name"]
+        if name not in ours:
+            updated.append(variable)
+            continue
+        hosts = []
+        if name in NO_PROXY_NAMES and "valueFrom" in variable:
+            moved.append({"name": OWN_PREFIX + name, "valueFrom": variable["valueFrom"]})
+            hosts = [f"$({OWN_PREFIX}{name})"]
+        elif name in NO_PROXY_NAMES:
+            listed = {"", *unproxied_hosts(policy)}
+            hosts = [host for host in variable.get("value", "").split(",") if host not in listed]
+        updated.append({"name": name, "value": ",".join([*hosts, ours[name]])})
+    return _with(moved + updated, ({"name": name, "value": value} for name, value in ours.items() if name.isupper()))
 
 
-def _restricted(context: Manifest) -> Manifest:
+def _restricted(context: Manifest, *, inherits_profile: bool = False) -> Manifest:
+    capabilities = context.get("capabilities", {})
+    drops = capabilities.get("drop", [])
     return {
-        "seccompProfile": {"type": "RuntimeDefault"},
+        **({} if inherits_profile else {"seccompProfile": dict(SECCOMP)}),
         **context,
         "runAsNonRoot": True,
         "allowPrivilegeEscalation": False,
-        "capabilities": {**context.get("capabilities", {}), "drop": ["ALL"]},
+        "capabilities": {**capabilities, "drop": drops if "ALL" in drops else [*drops, "ALL"]},
     }
 
 
-def _with(entries: list[Manifest], *ours: Manifest) -> list[Manifest]:
-    """A list of named entries, in which ours replace any of the same name."""
-    names = {entry["name"] for entry in ours}
-    return [*(entry for entry in entries if entry["name"] not in names), *ours]
+def _with(entries: list[Manifest], ours: Iterable[Manifest], key: str = "name") -> list[Manifest]:
+    """The entries, and then those of ours that they lack."""
+    taken = {entry.get(key) for entry in entries}
+    return [*entries, *(deepcopy(entry) for entry in ours if entry[key] not in taken)]
+
+
+def _without_nulls(value: Any) -> Any:
+    """A copy in which no two places share an object, as they do after a YAML alias. To Kubernetes, null is absent."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value

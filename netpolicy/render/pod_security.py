@@ -1,14 +1,24 @@
-"""Pod Security `restricted`, restated in CEL.
+"""Pod Security `restricted`, restated, and the little else that a guarded pod cannot have.
 
 Kubernetes' own enforcement would refuse the firewall container, and cannot exempt one container of a pod.
-Each rule is (expression, how to fix it), over `variables.containers` or the pod.
+
+A `Ban` names something that only the pod's author can take out. It is stated once, and gives both the CEL for
+admission and the same test in Python. The `SETTINGS` are those that guarding a pod fills in.
 """
 
 import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from netpolicy.render.pod import HARMLESS_CAPABILITY, HOST_NAMESPACES
+from netpolicy.render.layout import FIREWALL, FOLDER, NAME, PREDATES_LABEL, Manifest
 
-_VOLUMES = ("configMap", "csi", "downwardAPI", "emptyDir", "ephemeral", "persistentVolumeClaim", "projected", "secret")
+HOST_NAMESPACES = ("hostNetwork", "hostPID", "hostIPC")
+
+_HARMLESS_CAPABILITY = "NET_BIND_SERVICE"
+_VOLUMES = (
+    "configMap", "csi", "downwardAPI", "emptyDir", "ephemeral", "image", "persistentVolumeClaim", "projected", "secret",
+)  # fmt: skip
 _SYSCTLS = (
     "kernel.shm_rmid_forced",
     "net.ipv4.ip_local_port_range",
@@ -24,81 +34,224 @@ _SYSCTLS = (
     "net.ipv4.tcp_wmem",
 )
 _SELINUX_TYPES = ("", "container_t", "container_init_t", "container_kvm_t", "container_engine_t")
-_CONFINED = "['RuntimeDefault', 'Localhost']"
-_HANDLERS = ("livenessProbe", "readinessProbe", "startupProbe", "lifecycle.?postStart", "lifecycle.?preStop")
+_CONFINED = ("RuntimeDefault", "Localhost")
+_HANDLERS = ("livenessProbe", "readinessProbe", "startupProbe", "lifecycle.postStart", "lifecycle.preStop")
+_APPARMOR_PREFIX, _APPARMOR_CONFINED = "container.apparmor.security.beta.", "^(runtime/default|localhost/.*|)$"
+_IN_OUR_FOLDER = r"(^(\.?/)*etc/(\.?/)*|(^|/)\.\./(.*/)?)netpolicy(/|$)"  # however the path is spelled
 
 
-def _each(test: str) -> str:
-    return f"variables.containers.all(c, {test})"
+class Check(NamedTuple):
+    """Of a container, which CEL calls `c`, or of a pod, which it calls `object`."""
+
+    passes: str
+    offences: Callable[[Manifest], Iterator[str]]
+
+
+class Ban(NamedTuple):
+    reason: str
+    checks: list[Check]
+
+    @property
+    def passes(self) -> str:
+        return " && ".join(check.passes for check in self.checks)
+
+
+def values_at(holder: Any, path: str) -> Iterator[Any]:
+    """Those that are set, at a path such as `ports[].hostPort`."""
+    if holder is None:
+        return
+    if not path:
+        yield holder
+        return
+    step, _, rest = path.partition(".")
+    found = holder.get(step.removesuffix("[]"))
+    for each in (found or ()) if step.endswith("[]") else (found,):
+        yield from values_at(each, rest)
+
+
+def _check(path: str, absent: object, test: str, offends: Callable[[Any], bool]) -> Check:
+    """`test` is the CEL that follows the value at `path`. The value counts as `absent` where it is not set."""
+    root, _, fields = path.partition(".")
+    outer, is_list, inner = fields.partition("[]")
+    found, fallback = f"{root}.?{outer.replace('.', '.?')}", f".orValue({json.dumps(absent)})"
+    if is_list:
+        passes = f"{found}.orValue([]).all(x, x{inner and inner.replace('.', '.?') + fallback} {test})"
+    else:
+        passes = f"{found}{fallback} {test}"
+    name = fields.removeprefix("spec.").replace("[]", "")
+    return Check(passes, lambda holder: (f"{name}: {json.dumps(v)}" for v in values_at(holder, fields) if offends(v)))
+
+
+def _only(path: str, *allowed: object) -> Check:
+    return _check(path, allowed[0], f"in {json.dumps(allowed)}", lambda value: value not in allowed)
+
+
+def _never(path: str, banned: object, absent: object) -> Check:
+    return _check(path, absent, f"!= {json.dumps(banned)}", lambda value: value == banned)
+
+
+def _context_bans(context: str) -> list[Ban]:
+    """What holds for the pod's security context and for each container's alike."""
+    selinux = f"{context}.seLinuxOptions"
+    return [
+        Ban(
+            "run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false",
+            [_never(f"{context}.runAsUser", 0, absent=1), _only(f"{context}.runAsNonRoot", True)],
+        ),
+        Ban(
+            "remove the Unconfined seccompProfile or appArmorProfile",
+            [_only(f"{context}.{profile}.type", *_CONFINED) for profile in ("seccompProfile", "appArmorProfile")],
+        ),
+        Ban(
+            "remove the custom SELinux type, user or role",
+            [_only(f"{selinux}.type", *_SELINUX_TYPES), _only(f"{selinux}.user", ""), _only(f"{selinux}.role", "")],
+        ),
+        Ban("remove hostProcess", [_only(f"{context}.windowsOptions.hostProcess", False)]),
+    ]
+
+
+def _node_volumes(pod: Manifest) -> Iterator[str]:
+    allowed = {"name", *(kind.lower() for kind in _VOLUMES)}
+    for volume in values_at(pod, "spec.volumes[]"):
+        for kind, source in volume.items():
+            if source is not None and kind.replace("_", "").lower() not in allowed:  # Pulumi spells it empty_dir
+                yield f"the {kind} volume {volume.get('name')}"
+
+
+def _unconfined_annotations(pod: Manifest) -> Iterator[str]:
+    for annotations in values_at(pod, "metadata.annotations"):
+        for key, value in annotations.items():
+            if key.startswith(_APPARMOR_PREFIX) and not re.match(_APPARMOR_CONFINED, value or ""):
+                yield f"{key}: {value}"
+
+
+def _mounts_in_our_folder(container: Manifest) -> Iterator[str]:
+    for mount in values_at(container, "volumeMounts[]"):
+        if re.search(_IN_OUR_FOLDER, mount.get("mountPath") or "") and not is_our_mount(mount):
+            yield f"{mount.get('name')} at {mount['mountPath']}"
+
+
+def _volumes_of_our_name(pod: Manifest) -> Iterator[str]:
+    for volume in values_at(pod, "spec.volumes[]"):
+        source = volume.get("configMap") or {}
+        if volume.get("name") == NAME and (source.get("name") != NAME or source.get("items")):
+            yield "another volume of that name"
+
+
+def _sparing_labels(pod: Manifest) -> Iterator[str]:
+    return ("that label" for labels in values_at(pod, "metadata.labels") if PREDATES_LABEL in labels)
+
+
+def is_our_mount(mount: Manifest) -> bool:
+    whole = not mount.get("subPath") and not mount.get("subPathExpr")
+    return whole and (mount.get("name"), mount.get("mountPath")) == (NAME, FOLDER)
+
+
+IS_OUR_MOUNT = f"m.name == '{NAME}' && m.mountPath == '{FOLDER}' && !has(m.subPath) && !has(m.subPathExpr)"
+
+CONTAINER_BANS = [
+    Ban(
+        "remove privileged and allowPrivilegeEscalation: true",
+        [_only(f"c.securityContext.{key}", False) for key in ("privileged", "allowPrivilegeEscalation")],
+    ),
+    Ban(
+        f"of the capabilities, add none but {_HARMLESS_CAPABILITY}",
+        [_only("c.securityContext.capabilities.add[]", _HARMLESS_CAPABILITY)],
+    ),
+    Ban("remove procMount", [_only("c.securityContext.procMount", "Default")]),
+    Ban("remove hostPort", [_only("c.ports[].hostPort", 0)]),
+    Ban(
+        "remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall",
+        [_only(f"c.{handler}.{kind}.host", "") for handler in _HANDLERS for kind in ("httpGet", "tcpSocket")],
+    ),
+    *_context_bans("c.securityContext"),
+]
+
+POD_BANS = [
+    *(Ban(f"remove {key}", [_only(f"object.spec.{key}", False)]) for key in HOST_NAMESPACES),
+    Ban(
+        f"use no hostPath or other node-level volume; these are allowed: {', '.join(_VOLUMES)}",
+        [
+            Check(
+                f"object.spec.?volumes.orValue([]).all(v, {' || '.join(f'has(v.{kind})' for kind in _VOLUMES)})",
+                _node_volumes,
+            )
+        ],
+    ),
+    Ban(
+        "remove the sysctls that Pod Security does not list as safe",
+        [_only("object.spec.securityContext.sysctls[].name", *_SYSCTLS)],
+    ),
+    Ban(
+        "remove the unconfined AppArmor annotation",
+        [
+            Check(
+                f"object.metadata.?annotations.orValue({{}}).all(k, !k.startsWith('{_APPARMOR_PREFIX}')"
+                f" || object.metadata.annotations[k].matches('{_APPARMOR_CONFINED}'))",
+                _unconfined_annotations,
+            )
+        ],
+    ),
+    *_context_bans("object.spec.securityContext"),
+]
+
+# The rest hold in the guarded namespace alone.
+
+NOT_SPARED = Ban(
+    f"remove the label {PREDATES_LABEL}: it is for pods that ran before the guard came",
+    [Check(f"!('{PREDATES_LABEL}' in object.metadata.?labels.orValue({{}}))", _sparing_labels)],
+)
+
+NO_ROOM_FOR_THE_FIREWALL = [
+    Ban("run on Linux: the firewall is nftables", [_only("object.spec.os.name", "linux")]),
+    Ban(f"rename the container {FIREWALL}", [_never("object.spec.containers[].name", FIREWALL, absent="")]),
+]
+
+EXECUTOR_CONTAINER_BANS = [
+    *CONTAINER_BANS,
+    Ban(
+        f"mount nothing at or under {FOLDER}: the guard's policy is there",
+        [
+            Check(
+                f"c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains('netpolicy') || {IS_OUR_MOUNT}"
+                f" || !m.mountPath.matches({json.dumps(_IN_OUR_FOLDER)}))",
+                _mounts_in_our_folder,
+            )
+        ],
+    ),
+]
+
+EXECUTOR_POD_BANS = [
+    *POD_BANS,
+    *NO_ROOM_FOR_THE_FIREWALL,
+    Ban(
+        f"the volume {NAME} is the guard's ConfigMap, and must not be altered",
+        [
+            Check(
+                f"object.spec.?volumes.orValue([]).all(v, v.name != '{NAME}'"
+                f" || v.?configMap.?name.orValue('') == '{NAME}' && !has(v.configMap.items))",
+                _volumes_of_our_name,
+            )
+        ],
+    ),
+    NOT_SPARED,
+]
 
 
 def _own_or_pods(field: str, default: str) -> str:
     return f"c.?securityContext.?{field}.orValue(object.spec.?securityContext.?{field}.orValue({default}))"
 
 
-def _context_rules(holder: str) -> list[tuple[str, str]]:
-    """What holds for the pod's security context and for each container's alike."""
-    context = f"{holder}.?securityContext"
-    return [
-        (
-            f"{context}.?runAsUser.orValue(1) != 0 && {context}.?runAsNonRoot.orValue(true)",
-            "run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false",
-        ),
-        (
-            f"{context}.?seccompProfile.?type.orValue('Localhost') in {_CONFINED}"
-            f" && {context}.?appArmorProfile.?type.orValue('Localhost') in {_CONFINED}",
-            "remove the Unconfined seccompProfile or appArmorProfile",
-        ),
-        (
-            f"{context}.?seLinuxOptions.?type.orValue('') in {json.dumps(_SELINUX_TYPES)}"
-            f" && {context}.?seLinuxOptions.?user.orValue('') + {context}.?seLinuxOptions.?role.orValue('') == ''",
-            "remove the custom SELinux type, user or role",
-        ),
-        (f"!{context}.?windowsOptions.?hostProcess.orValue(false)", "remove hostProcess"),
-    ]
-
-
-CONTAINER_RULES = [
+# What a container `c` must have, and how to say so.
+SETTINGS = [
     (
-        _each("!c.?securityContext.?privileged.orValue(false)")
-        + " && "
-        + _each("!c.?securityContext.?allowPrivilegeEscalation.orValue(true)"),
-        "set allowPrivilegeEscalation: false on every container, and remove privileged",
+        "!c.?securityContext.?allowPrivilegeEscalation.orValue(true)",
+        "set allowPrivilegeEscalation: false on every container",
     ),
+    ("'ALL' in c.?securityContext.?capabilities.?drop.orValue([])", "set capabilities.drop: [ALL] on every container"),
+    (_own_or_pods("runAsNonRoot", "false"), "set runAsNonRoot: true on the pod or on every container"),
     (
-        _each("'ALL' in c.?securityContext.?capabilities.?drop.orValue([])")
-        + " && "
-        + _each(f"c.?securityContext.?capabilities.?add.orValue([]).all(a, a == '{HARMLESS_CAPABILITY}')"),
-        f"set capabilities.drop: [ALL] on every container, and add none but {HARMLESS_CAPABILITY}",
-    ),
-    (_each(_own_or_pods("runAsNonRoot", "false")), "set runAsNonRoot: true on the pod or on every container"),
-    (
-        _each(_own_or_pods("seccompProfile.?type", "''") + f" in {_CONFINED}"),
+        _own_or_pods("seccompProfile.?type", "''") + f" in {json.dumps(_CONFINED)}",
         "set seccompProfile.type: RuntimeDefault on the pod or on every container",
     ),
-    (_each("c.?securityContext.?procMount.orValue('Default') == 'Default'"), "remove procMount"),
-    (_each("c.?ports.orValue([]).all(p, p.?hostPort.orValue(0) == 0)"), "remove hostPort"),
-    (
-        _each(" && ".join(f"c.?{h}.?{k}.?host.orValue('') == ''" for h in _HANDLERS for k in ("httpGet", "tcpSocket"))),
-        "remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall",
-    ),
-    *((_each(expression), fix) for expression, fix in _context_rules("c")),
-]
-
-POD_RULES = [
-    *((f"!object.spec.?{key}.orValue(false)", f"remove {key}") for key in HOST_NAMESPACES),
-    (
-        f"object.spec.?volumes.orValue([]).all(v, {' || '.join(f'has(v.{kind})' for kind in (*_VOLUMES, 'image'))})",
-        f"use no hostPath or other node-level volume; these are allowed: {', '.join(_VOLUMES)}, image",
-    ),
-    (
-        f"object.spec.?securityContext.?sysctls.orValue([]).all(s, s.name in {json.dumps(_SYSCTLS)})",
-        "remove the sysctls that Pod Security does not list as safe",
-    ),
-    (
-        "object.metadata.?annotations.orValue({}).all(k, !k.startsWith('container.apparmor.security.beta.')"
-        " || object.metadata.annotations[k].matches('^(runtime/default|localhost/.*|)$'))",
-        "remove the unconfined AppArmor annotation",
-    ),
-    *_context_rules("object.spec"),
 ]

@@ -27,16 +27,16 @@ def test_network_policies_name_the_clusters_families_alone(families, partners):
 @pytest.mark.parametrize(
     ("limit", "value", "message"),
     [
-        ("MAX_PARTNERS", 99, "the policy has 100 partners and other names; the limit is 99"),
-        ("MAX_RANGES", 99, "have 102 address ranges; the limit is 99"),
+        ("MAX_PARTNERS", 99, "the policy has 300 partners and other names; the limit is 99"),
+        ("MAX_RANGES", 99, "have 302 address ranges; the limit is 99"),
         (
             "MAX_OBJECT_BYTES",
-            12_000,
-            r"ConfigMap agents/callback-guard would take [\d,]+ bytes, and the limit is 12,000",
+            20_000,
+            r"ConfigMap agents/callback-guard would take [\d,]+ bytes, and the limit is 20,000",
         ),
     ],
 )
 def test_past_a_limit_the_refusal_is_one_line(monkeypatch, limit, value, message):
     monkeypatch.setattr(module, limit, value)
     with pytest.raises(PolicyError, match=message):
-        manifests(guard_of(Policy(partners=sizes.partners(100))))
+        manifests(guard_of(Policy(partners=sizes.partners(300))))

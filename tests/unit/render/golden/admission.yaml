@@ -18,13 +18,60 @@ spec:
   variables:
   - name: containers
     expression: object.spec.?initContainers.orValue([]).filter(c, c.name != 'callback-guard-firewall') + object.spec.containers
+  - name: refusals
+    expression: '[object.?spec.?hostNetwork.orValue(false) in [false] ? '''' : "remove hostNetwork", object.?spec.?hostPID.orValue(false)
+      in [false] ? '''' : "remove hostPID", object.?spec.?hostIPC.orValue(false) in [false] ? '''' : "remove hostIPC", object.spec.?volumes.orValue([]).all(v,
+      has(v.configMap) || has(v.csi) || has(v.downwardAPI) || has(v.emptyDir) || has(v.ephemeral) || has(v.image) || has(v.persistentVolumeClaim)
+      || has(v.projected) || has(v.secret)) ? '''' : "use no hostPath or other node-level volume; these are allowed: configMap,
+      csi, downwardAPI, emptyDir, ephemeral, image, persistentVolumeClaim, projected, secret", object.?spec.?securityContext.?sysctls.orValue([]).all(x,
+      x.?name.orValue("kernel.shm_rmid_forced") in ["kernel.shm_rmid_forced", "net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports",
+      "net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout", "net.ipv4.tcp_keepalive_intvl",
+      "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time", "net.ipv4.tcp_rmem", "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem"])
+      ? '''' : "remove the sysctls that Pod Security does not list as safe", object.metadata.?annotations.orValue({}).all(k,
+      !k.startsWith(''container.apparmor.security.beta.'') || object.metadata.annotations[k].matches(''^(runtime/default|localhost/.*|)$''))
+      ? '''' : "remove the unconfined AppArmor annotation", object.?spec.?securityContext.?runAsUser.orValue(1) != 0 && object.?spec.?securityContext.?runAsNonRoot.orValue(true)
+      in [true] ? '''' : "run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false", object.?spec.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
+      in ["RuntimeDefault", "Localhost"] && object.?spec.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault")
+      in ["RuntimeDefault", "Localhost"] ? '''' : "remove the Unconfined seccompProfile or appArmorProfile", object.?spec.?securityContext.?seLinuxOptions.?type.orValue("")
+      in ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"] && object.?spec.?securityContext.?seLinuxOptions.?user.orValue("")
+      in [""] && object.?spec.?securityContext.?seLinuxOptions.?role.orValue("") in [""] ? '''' : "remove the custom SELinux
+      type, user or role", object.?spec.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false] ? '''' : "remove
+      hostProcess", object.?spec.?os.?name.orValue("linux") in ["linux"] ? '''' : "run on Linux: the firewall is nftables",
+      object.?spec.?containers.orValue([]).all(x, x.?name.orValue("") != "callback-guard-firewall") ? '''' : "rename the container
+      callback-guard-firewall", object.spec.?volumes.orValue([]).all(v, v.name != ''callback-guard'' || v.?configMap.?name.orValue('''')
+      == ''callback-guard'' && !has(v.configMap.items)) ? '''' : "the volume callback-guard is the guard''s ConfigMap, and
+      must not be altered", !(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({})) ? '''' : "remove
+      the label callback-guard/predates-the-guard: it is for pods that ran before the guard came", variables.containers.all(c,
+      c.?securityContext.?privileged.orValue(false) in [false] && c.?securityContext.?allowPrivilegeEscalation.orValue(false)
+      in [false]) ? '''' : "remove privileged and allowPrivilegeEscalation: true", variables.containers.all(c, c.?securityContext.?capabilities.?add.orValue([]).all(x,
+      x in ["NET_BIND_SERVICE"])) ? '''' : "of the capabilities, add none but NET_BIND_SERVICE", variables.containers.all(c,
+      c.?securityContext.?procMount.orValue("Default") in ["Default"]) ? '''' : "remove procMount", variables.containers.all(c,
+      c.?ports.orValue([]).all(x, x.?hostPort.orValue(0) in [0])) ? '''' : "remove hostPort", variables.containers.all(c,
+      c.?livenessProbe.?httpGet.?host.orValue("") in [""] && c.?livenessProbe.?tcpSocket.?host.orValue("") in [""] && c.?readinessProbe.?httpGet.?host.orValue("")
+      in [""] && c.?readinessProbe.?tcpSocket.?host.orValue("") in [""] && c.?startupProbe.?httpGet.?host.orValue("") in [""]
+      && c.?startupProbe.?tcpSocket.?host.orValue("") in [""] && c.?lifecycle.?postStart.?httpGet.?host.orValue("") in [""]
+      && c.?lifecycle.?postStart.?tcpSocket.?host.orValue("") in [""] && c.?lifecycle.?preStop.?httpGet.?host.orValue("")
+      in [""] && c.?lifecycle.?preStop.?tcpSocket.?host.orValue("") in [""]) ? '''' : "remove host from probes and lifecycle
+      hooks: the kubelet would dial it from outside the firewall", variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1)
+      != 0 && c.?securityContext.?runAsNonRoot.orValue(true) in [true]) ? '''' : "run as a user other than root: remove runAsUser:
+      0 and runAsNonRoot: false", variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
+      in ["RuntimeDefault", "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
+      "Localhost"]) ? '''' : "remove the Unconfined seccompProfile or appArmorProfile", variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue("")
+      in ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue("")
+      in [""] && c.?securityContext.?seLinuxOptions.?role.orValue("") in [""]) ? '''' : "remove the custom SELinux type, user
+      or role", variables.containers.all(c, c.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false]) ? ''''
+      : "remove hostProcess", variables.containers.all(c, c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains(''netpolicy'')
+      || m.name == ''callback-guard'' && m.mountPath == ''/etc/netpolicy'' && !has(m.subPath) && !has(m.subPathExpr) || !m.mountPath.matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)")))
+      ? '''' : "mount nothing at or under /etc/netpolicy: the guard''s policy is there"].filter(reason, reason != '''').join('';
+      '')'
   validations:
-  - expression: object.spec.?initContainers[?0].?name.orValue('') == 'callback-guard-firewall'
-    message: 'the first init container must be callback-guard-firewall: use EgressGuard.protect(), or apply the output of
-      `netpolicy patch`'
+  - expression: variables.refusals == '' && object.spec.?initContainers[?0].?name.orValue('') == 'callback-guard-firewall'
+    message: 'the first init container must be callback-guard-firewall, and no webhook may put another before it: pass the
+      manifest through `netpolicy inject`, or use EgressGuard.protect()'
+    messageExpression: variables.refusals
   - expression: object.spec.initContainers[0].image in ["registry.example/guard:1"]
-    message: 'callback-guard-firewall must run the guard''s current image, or one that it has kept: use EgressGuard.protect(),
-      or apply the output of `netpolicy patch`'
+    message: 'callback-guard-firewall must run the guard''s current image, or one that it has kept: pass the manifest through
+      `netpolicy inject`, or use EgressGuard.protect()'
   - expression: object.spec.initContainers[0].?command.orValue([]) == ["/bin/sh", "-c", "/usr/sbin/nft -f /etc/netpolicy/firewall.nft
       && sha256sum < /etc/netpolicy/firewall.nft > /dev/termination-log"] && !has(object.spec.initContainers[0].args) && !has(object.spec.initContainers[0].envFrom)
       && !has(object.spec.initContainers[0].lifecycle) && !has(object.spec.initContainers[0].ports) && !has(object.spec.initContainers[0].restartPolicy)
@@ -32,78 +79,42 @@ spec:
       && object.spec.initContainers[0].?securityContext.?capabilities.?add.orValue([]) == ['NET_ADMIN'] && !object.spec.initContainers[0].securityContext.?privileged.orValue(false)
       && !has(object.spec.initContainers[0].securityContext.appArmorProfile) && !has(object.spec.initContainers[0].securityContext.procMount)
       && !has(object.spec.initContainers[0].securityContext.seLinuxOptions) && object.spec.initContainers[0].securityContext.?seccompProfile.?type.orValue('')
-      == 'RuntimeDefault' && object.spec.initContainers[0].?env.orValue([]).all(e, e.name.matches('^(NETPOLICY_DIGEST|(AWS|AZURE)_[A-Z_]+)$'))
-      && object.spec.initContainers[0].?volumeMounts.orValue([]).all(m, !has(m.subPath) && !has(m.subPathExpr) && (m.name
-      == 'callback-guard' && m.mountPath == '/etc/netpolicy' || m.mountPath.matches('^/var/run/secrets(/[a-z][a-z0-9.-]*)+$')
-      && object.spec.volumes.exists(v, v.name == m.name && has(v.projected)))) && object.spec.?volumes.orValue([]).exists(v,
-      v.name == 'callback-guard' && v.?configMap.?name.orValue('') == 'callback-guard' && !has(v.configMap.items))
-    message: 'callback-guard-firewall and its volume must not be altered: use EgressGuard.protect(), or apply the output of
-      `netpolicy patch`'
-  - expression: '!object.spec.?hostNetwork.orValue(false)'
-    message: remove hostNetwork
-  - expression: '!object.spec.?hostPID.orValue(false)'
-    message: remove hostPID
-  - expression: '!object.spec.?hostIPC.orValue(false)'
-    message: remove hostIPC
-  - expression: object.spec.?volumes.orValue([]).all(v, has(v.configMap) || has(v.csi) || has(v.downwardAPI) || has(v.emptyDir)
-      || has(v.ephemeral) || has(v.persistentVolumeClaim) || has(v.projected) || has(v.secret) || has(v.image))
-    message: 'use no hostPath or other node-level volume; these are allowed: configMap, csi, downwardAPI, emptyDir, ephemeral,
-      persistentVolumeClaim, projected, secret, image'
-  - expression: object.spec.?securityContext.?sysctls.orValue([]).all(s, s.name in ["kernel.shm_rmid_forced", "net.ipv4.ip_local_port_range",
-      "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout",
-      "net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time", "net.ipv4.tcp_rmem",
-      "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem"])
-    message: remove the sysctls that Pod Security does not list as safe
-  - expression: object.metadata.?annotations.orValue({}).all(k, !k.startsWith('container.apparmor.security.beta.') || object.metadata.annotations[k].matches('^(runtime/default|localhost/.*|)$'))
-    message: remove the unconfined AppArmor annotation
-  - expression: object.spec.?securityContext.?runAsUser.orValue(1) != 0 && object.spec.?securityContext.?runAsNonRoot.orValue(true)
-    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
-  - expression: object.spec.?securityContext.?seccompProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost']
-      && object.spec.?securityContext.?appArmorProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost']
-    message: remove the Unconfined seccompProfile or appArmorProfile
-  - expression: object.spec.?securityContext.?seLinuxOptions.?type.orValue('') in ["", "container_t", "container_init_t",
-      "container_kvm_t", "container_engine_t"] && object.spec.?securityContext.?seLinuxOptions.?user.orValue('') + object.spec.?securityContext.?seLinuxOptions.?role.orValue('')
-      == ''
-    message: remove the custom SELinux type, user or role
-  - expression: '!object.spec.?securityContext.?windowsOptions.?hostProcess.orValue(false)'
-    message: remove hostProcess
+      == 'RuntimeDefault'
+    message: callback-guard-firewall must not be altered in its command, securityContext or terminationMessagePath, nor given
+      args, envFrom, lifecycle, ports, restartPolicy, volumeDevices. If a webhook does that, have it pass over this container
+  - expression: size(object.spec.initContainers[0].?env.orValue([]).filter(e, !e.name.matches("^((NETPOLICY|KUBERNETES|AWS|AZURE|GOOGLE|GCE|CLOUDSDK|OTEL|DD|NEW_RELIC|ELASTIC_APM|VAULT)_[A-Z0-9_]+|(HTTPS?|FTP|ALL|NO)_PROXY|(https?|ftp|all|no)_proxy|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS|GIT_SSL_CAINFO|PIP_CERT|TZ|JAVA_TOOL_OPTIONS|NODE_OPTIONS|PYTHONPATH|(POD|NODE|CLUSTER)_(NAME|NAMESPACE|IP))$")).map(e,
+      e.name)) == 0
+    message: 'callback-guard-firewall must not be altered: these variables could change what it runs. If a webhook does that,
+      have it pass over this container'
+    messageExpression: '''callback-guard-firewall must not be altered: these variables could change what it runs: '' + object.spec.initContainers[0].?env.orValue([]).filter(e,
+      !e.name.matches("^((NETPOLICY|KUBERNETES|AWS|AZURE|GOOGLE|GCE|CLOUDSDK|OTEL|DD|NEW_RELIC|ELASTIC_APM|VAULT)_[A-Z0-9_]+|(HTTPS?|FTP|ALL|NO)_PROXY|(https?|ftp|all|no)_proxy|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS|GIT_SSL_CAINFO|PIP_CERT|TZ|JAVA_TOOL_OPTIONS|NODE_OPTIONS|PYTHONPATH|(POD|NODE|CLUSTER)_(NAME|NAMESPACE|IP))$")).map(e,
+      e.name).join('', '') + ''. If a webhook does that, have it pass over this container'''
+  - expression: size(object.spec.initContainers[0].?volumeMounts.orValue([]).filter(m, !(m.name == 'callback-guard' && m.mountPath
+      == '/etc/netpolicy' && !has(m.subPath) && !has(m.subPathExpr) || m.mountPath.matches("^/((var/)?run/secrets|opt|mnt|etc/(ssl/certs|pki|localtime|timezone)|usr/(local/)?share/(ca-certificates|zoneinfo)|(etc/)?([a-z0-9]+-)*(ca|certs?|certificates|tls|trust)(-[a-z0-9]+)*)(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*/?$")
+      && object.spec.?volumes.orValue([]).exists(v, v.name == m.name && (has(v.projected) || has(v.configMap) || has(v.secret)
+      || has(v.downwardAPI))))).map(m, m.mountPath)) == 0
+    message: 'callback-guard-firewall must not be altered: these mounts could change what it runs. If a webhook does that,
+      have it pass over this container'
+    messageExpression: '''callback-guard-firewall must not be altered: these mounts could change what it runs: '' + object.spec.initContainers[0].?volumeMounts.orValue([]).filter(m,
+      !(m.name == ''callback-guard'' && m.mountPath == ''/etc/netpolicy'' && !has(m.subPath) && !has(m.subPathExpr) || m.mountPath.matches("^/((var/)?run/secrets|opt|mnt|etc/(ssl/certs|pki|localtime|timezone)|usr/(local/)?share/(ca-certificates|zoneinfo)|(etc/)?([a-z0-9]+-)*(ca|certs?|certificates|tls|trust)(-[a-z0-9]+)*)(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*/?$")
+      && object.spec.?volumes.orValue([]).exists(v, v.name == m.name && (has(v.projected) || has(v.configMap) || has(v.secret)
+      || has(v.downwardAPI))))).map(m, m.mountPath).join('', '') + ''. If a webhook does that, have it pass over this container'''
   - expression: object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == ["34.118.224.53", "fd00:96::53"] &&
       !has(object.spec.dnsConfig.searches)
-    message: 'set dnsPolicy: None and dnsConfig.nameservers: [34.118.224.53, fd00:96::53], with no searches'
-  - expression: variables.containers.all(c, !c.?securityContext.?privileged.orValue(false)) && variables.containers.all(c,
-      !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
-    message: 'set allowPrivilegeEscalation: false on every container, and remove privileged'
-  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([])) && variables.containers.all(c,
-      c.?securityContext.?capabilities.?add.orValue([]).all(a, a == 'NET_BIND_SERVICE'))
-    message: 'set capabilities.drop: [ALL] on every container, and add none but NET_BIND_SERVICE'
+    message: 'set dnsPolicy: None and dnsConfig.nameservers: [34.118.224.53, fd00:96::53], with no searches, or pass the manifest
+      through `netpolicy inject`, or use EgressGuard.protect()'
+  - expression: variables.containers.all(c, !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
+    message: 'set allowPrivilegeEscalation: false on every container, or pass the manifest through `netpolicy inject`, or
+      use EgressGuard.protect()'
+  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]))
+    message: 'set capabilities.drop: [ALL] on every container, or pass the manifest through `netpolicy inject`, or use EgressGuard.protect()'
   - expression: variables.containers.all(c, c.?securityContext.?runAsNonRoot.orValue(object.spec.?securityContext.?runAsNonRoot.orValue(false)))
-    message: 'set runAsNonRoot: true on the pod or on every container'
+    message: 'set runAsNonRoot: true on the pod or on every container, or pass the manifest through `netpolicy inject`, or
+      use EgressGuard.protect()'
   - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue(object.spec.?securityContext.?seccompProfile.?type.orValue(''))
-      in ['RuntimeDefault', 'Localhost'])
-    message: 'set seccompProfile.type: RuntimeDefault on the pod or on every container'
-  - expression: variables.containers.all(c, c.?securityContext.?procMount.orValue('Default') == 'Default')
-    message: remove procMount
-  - expression: variables.containers.all(c, c.?ports.orValue([]).all(p, p.?hostPort.orValue(0) == 0))
-    message: remove hostPort
-  - expression: variables.containers.all(c, c.?livenessProbe.?httpGet.?host.orValue('') == '' && c.?livenessProbe.?tcpSocket.?host.orValue('')
-      == '' && c.?readinessProbe.?httpGet.?host.orValue('') == '' && c.?readinessProbe.?tcpSocket.?host.orValue('') == ''
-      && c.?startupProbe.?httpGet.?host.orValue('') == '' && c.?startupProbe.?tcpSocket.?host.orValue('') == '' && c.?lifecycle.?postStart.?httpGet.?host.orValue('')
-      == '' && c.?lifecycle.?postStart.?tcpSocket.?host.orValue('') == '' && c.?lifecycle.?preStop.?httpGet.?host.orValue('')
-      == '' && c.?lifecycle.?preStop.?tcpSocket.?host.orValue('') == '')
-    message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
-  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0 && c.?securityContext.?runAsNonRoot.orValue(true))
-    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
-  - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue('Localhost') in ['RuntimeDefault',
-      'Localhost'] && c.?securityContext.?appArmorProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost'])
-    message: remove the Unconfined seccompProfile or appArmorProfile
-  - expression: variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue('') in ["", "container_t", "container_init_t",
-      "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue('') + c.?securityContext.?seLinuxOptions.?role.orValue('')
-      == '')
-    message: remove the custom SELinux type, user or role
-  - expression: variables.containers.all(c, !c.?securityContext.?windowsOptions.?hostProcess.orValue(false))
-    message: remove hostProcess
-  - expression: '!(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({}))'
-    message: 'remove the label callback-guard/predates-the-guard: it is for pods that ran before the guard came'
+      in ["RuntimeDefault", "Localhost"])
+    message: 'set seccompProfile.type: RuntimeDefault on the pod or on every container, or pass the manifest through `netpolicy
+      inject`, or use EgressGuard.protect()'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -111,12 +122,12 @@ metadata:
   name: callback-guard.agents.pods
 spec:
   policyName: callback-guard.agents.pods
-  validationActions:
-  - Deny
   matchResources:
     namespaceSelector:
       matchLabels:
         kubernetes.io/metadata.name: agents
+  validationActions:
+  - Deny
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -161,38 +172,46 @@ spec:
   - expression: variables.containers.size() == 0 || oldObject.?status.?initContainerStatuses.orValue([]).exists(s, s.name
       == 'callback-guard-firewall' && s.?state.?terminated.?exitCode.orValue(1) == 0)
     message: 'an ephemeral container would run without the rules: wait until callback-guard-firewall has finished'
-  - expression: variables.containers.all(c, !c.?securityContext.?privileged.orValue(false)) && variables.containers.all(c,
-      !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
-    message: 'set allowPrivilegeEscalation: false on every container, and remove privileged'
-  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([])) && variables.containers.all(c,
-      c.?securityContext.?capabilities.?add.orValue([]).all(a, a == 'NET_BIND_SERVICE'))
-    message: 'set capabilities.drop: [ALL] on every container, and add none but NET_BIND_SERVICE'
+  - expression: variables.containers.all(c, c.?securityContext.?privileged.orValue(false) in [false] && c.?securityContext.?allowPrivilegeEscalation.orValue(false)
+      in [false])
+    message: 'remove privileged and allowPrivilegeEscalation: true'
+  - expression: variables.containers.all(c, c.?securityContext.?capabilities.?add.orValue([]).all(x, x in ["NET_BIND_SERVICE"]))
+    message: of the capabilities, add none but NET_BIND_SERVICE
+  - expression: variables.containers.all(c, c.?securityContext.?procMount.orValue("Default") in ["Default"])
+    message: remove procMount
+  - expression: variables.containers.all(c, c.?ports.orValue([]).all(x, x.?hostPort.orValue(0) in [0]))
+    message: remove hostPort
+  - expression: variables.containers.all(c, c.?livenessProbe.?httpGet.?host.orValue("") in [""] && c.?livenessProbe.?tcpSocket.?host.orValue("")
+      in [""] && c.?readinessProbe.?httpGet.?host.orValue("") in [""] && c.?readinessProbe.?tcpSocket.?host.orValue("") in
+      [""] && c.?startupProbe.?httpGet.?host.orValue("") in [""] && c.?startupProbe.?tcpSocket.?host.orValue("") in [""] &&
+      c.?lifecycle.?postStart.?httpGet.?host.orValue("") in [""] && c.?lifecycle.?postStart.?tcpSocket.?host.orValue("") in
+      [""] && c.?lifecycle.?preStop.?httpGet.?host.orValue("") in [""] && c.?lifecycle.?preStop.?tcpSocket.?host.orValue("")
+      in [""])
+    message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
+  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0 && c.?securityContext.?runAsNonRoot.orValue(true)
+      in [true])
+    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
+  - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
+      "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"])
+    message: remove the Unconfined seccompProfile or appArmorProfile
+  - expression: variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue("") in ["", "container_t", "container_init_t",
+      "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue("") in [""] && c.?securityContext.?seLinuxOptions.?role.orValue("")
+      in [""])
+    message: remove the custom SELinux type, user or role
+  - expression: variables.containers.all(c, c.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false])
+    message: remove hostProcess
+  - expression: variables.containers.all(c, c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains('netpolicy') || m.name
+      == 'callback-guard' && m.mountPath == '/etc/netpolicy' && !has(m.subPath) && !has(m.subPathExpr) || !m.mountPath.matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)")))
+    message: 'mount nothing at or under /etc/netpolicy: the guard''s policy is there'
+  - expression: variables.containers.all(c, !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
+    message: 'set allowPrivilegeEscalation: false on every container'
+  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]))
+    message: 'set capabilities.drop: [ALL] on every container'
   - expression: variables.containers.all(c, c.?securityContext.?runAsNonRoot.orValue(object.spec.?securityContext.?runAsNonRoot.orValue(false)))
     message: 'set runAsNonRoot: true on the pod or on every container'
   - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue(object.spec.?securityContext.?seccompProfile.?type.orValue(''))
-      in ['RuntimeDefault', 'Localhost'])
+      in ["RuntimeDefault", "Localhost"])
     message: 'set seccompProfile.type: RuntimeDefault on the pod or on every container'
-  - expression: variables.containers.all(c, c.?securityContext.?procMount.orValue('Default') == 'Default')
-    message: remove procMount
-  - expression: variables.containers.all(c, c.?ports.orValue([]).all(p, p.?hostPort.orValue(0) == 0))
-    message: remove hostPort
-  - expression: variables.containers.all(c, c.?livenessProbe.?httpGet.?host.orValue('') == '' && c.?livenessProbe.?tcpSocket.?host.orValue('')
-      == '' && c.?readinessProbe.?httpGet.?host.orValue('') == '' && c.?readinessProbe.?tcpSocket.?host.orValue('') == ''
-      && c.?startupProbe.?httpGet.?host.orValue('') == '' && c.?startupProbe.?tcpSocket.?host.orValue('') == '' && c.?lifecycle.?postStart.?httpGet.?host.orValue('')
-      == '' && c.?lifecycle.?postStart.?tcpSocket.?host.orValue('') == '' && c.?lifecycle.?preStop.?httpGet.?host.orValue('')
-      == '' && c.?lifecycle.?preStop.?tcpSocket.?host.orValue('') == '')
-    message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
-  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0 && c.?securityContext.?runAsNonRoot.orValue(true))
-    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
-  - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue('Localhost') in ['RuntimeDefault',
-      'Localhost'] && c.?securityContext.?appArmorProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost'])
-    message: remove the Unconfined seccompProfile or appArmorProfile
-  - expression: variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue('') in ["", "container_t", "container_init_t",
-      "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue('') + c.?securityContext.?seLinuxOptions.?role.orValue('')
-      == '')
-    message: remove the custom SELinux type, user or role
-  - expression: variables.containers.all(c, !c.?securityContext.?windowsOptions.?hostProcess.orValue(false))
-    message: remove hostProcess
   - expression: '!(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({})) || ''callback-guard/predates-the-guard''
       in oldObject.metadata.?labels.orValue({}) || !(object.spec.?initContainers[?0].?name.orValue('''') == ''callback-guard-firewall'')
       && authorizer.group(''admissionregistration.k8s.io'').resource(''validatingadmissionpolicybindings'').check(''delete'').allowed()'
@@ -204,12 +223,12 @@ metadata:
   name: callback-guard.agents.pod-changes
 spec:
   policyName: callback-guard.agents.pod-changes
-  validationActions:
-  - Deny
   matchResources:
     namespaceSelector:
       matchLabels:
         kubernetes.io/metadata.name: agents
+  validationActions:
+  - Deny
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -255,12 +274,12 @@ metadata:
   name: callback-guard.agents.settings
 spec:
   policyName: callback-guard.agents.settings
-  validationActions:
-  - Deny
   matchResources:
     namespaceSelector:
       matchLabels:
         kubernetes.io/metadata.name: agents
+  validationActions:
+  - Deny
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -296,66 +315,72 @@ spec:
       && c.?securityContext.?capabilities.?add.orValue([]) == ['NET_ADMIN'] && !c.securityContext.?privileged.orValue(false)
       && !has(c.ports))
     message: callback-guard-firewall must not be altered
-  - expression: '!object.spec.?hostNetwork.orValue(false)'
+  - expression: object.?spec.?hostNetwork.orValue(false) in [false]
     message: remove hostNetwork
-  - expression: '!object.spec.?hostPID.orValue(false)'
+  - expression: object.?spec.?hostPID.orValue(false) in [false]
     message: remove hostPID
-  - expression: '!object.spec.?hostIPC.orValue(false)'
+  - expression: object.?spec.?hostIPC.orValue(false) in [false]
     message: remove hostIPC
   - expression: object.spec.?volumes.orValue([]).all(v, has(v.configMap) || has(v.csi) || has(v.downwardAPI) || has(v.emptyDir)
-      || has(v.ephemeral) || has(v.persistentVolumeClaim) || has(v.projected) || has(v.secret) || has(v.image))
+      || has(v.ephemeral) || has(v.image) || has(v.persistentVolumeClaim) || has(v.projected) || has(v.secret))
     message: 'use no hostPath or other node-level volume; these are allowed: configMap, csi, downwardAPI, emptyDir, ephemeral,
-      persistentVolumeClaim, projected, secret, image'
-  - expression: object.spec.?securityContext.?sysctls.orValue([]).all(s, s.name in ["kernel.shm_rmid_forced", "net.ipv4.ip_local_port_range",
-      "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout",
-      "net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time", "net.ipv4.tcp_rmem",
-      "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem"])
+      image, persistentVolumeClaim, projected, secret'
+  - expression: object.?spec.?securityContext.?sysctls.orValue([]).all(x, x.?name.orValue("kernel.shm_rmid_forced") in ["kernel.shm_rmid_forced",
+      "net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports", "net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range",
+      "net.ipv4.tcp_fin_timeout", "net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
+      "net.ipv4.tcp_rmem", "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem"])
     message: remove the sysctls that Pod Security does not list as safe
   - expression: object.metadata.?annotations.orValue({}).all(k, !k.startsWith('container.apparmor.security.beta.') || object.metadata.annotations[k].matches('^(runtime/default|localhost/.*|)$'))
     message: remove the unconfined AppArmor annotation
-  - expression: object.spec.?securityContext.?runAsUser.orValue(1) != 0 && object.spec.?securityContext.?runAsNonRoot.orValue(true)
+  - expression: object.?spec.?securityContext.?runAsUser.orValue(1) != 0 && object.?spec.?securityContext.?runAsNonRoot.orValue(true)
+      in [true]
     message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
-  - expression: object.spec.?securityContext.?seccompProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost']
-      && object.spec.?securityContext.?appArmorProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost']
+  - expression: object.?spec.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"]
+      && object.?spec.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"]
     message: remove the Unconfined seccompProfile or appArmorProfile
-  - expression: object.spec.?securityContext.?seLinuxOptions.?type.orValue('') in ["", "container_t", "container_init_t",
-      "container_kvm_t", "container_engine_t"] && object.spec.?securityContext.?seLinuxOptions.?user.orValue('') + object.spec.?securityContext.?seLinuxOptions.?role.orValue('')
-      == ''
+  - expression: object.?spec.?securityContext.?seLinuxOptions.?type.orValue("") in ["", "container_t", "container_init_t",
+      "container_kvm_t", "container_engine_t"] && object.?spec.?securityContext.?seLinuxOptions.?user.orValue("") in [""]
+      && object.?spec.?securityContext.?seLinuxOptions.?role.orValue("") in [""]
     message: remove the custom SELinux type, user or role
-  - expression: '!object.spec.?securityContext.?windowsOptions.?hostProcess.orValue(false)'
+  - expression: object.?spec.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false]
     message: remove hostProcess
-  - expression: variables.containers.all(c, !c.?securityContext.?privileged.orValue(false)) && variables.containers.all(c,
-      !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
-    message: 'set allowPrivilegeEscalation: false on every container, and remove privileged'
-  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([])) && variables.containers.all(c,
-      c.?securityContext.?capabilities.?add.orValue([]).all(a, a == 'NET_BIND_SERVICE'))
-    message: 'set capabilities.drop: [ALL] on every container, and add none but NET_BIND_SERVICE'
+  - expression: variables.containers.all(c, c.?securityContext.?privileged.orValue(false) in [false] && c.?securityContext.?allowPrivilegeEscalation.orValue(false)
+      in [false])
+    message: 'remove privileged and allowPrivilegeEscalation: true'
+  - expression: variables.containers.all(c, c.?securityContext.?capabilities.?add.orValue([]).all(x, x in ["NET_BIND_SERVICE"]))
+    message: of the capabilities, add none but NET_BIND_SERVICE
+  - expression: variables.containers.all(c, c.?securityContext.?procMount.orValue("Default") in ["Default"])
+    message: remove procMount
+  - expression: variables.containers.all(c, c.?ports.orValue([]).all(x, x.?hostPort.orValue(0) in [0]))
+    message: remove hostPort
+  - expression: variables.containers.all(c, c.?livenessProbe.?httpGet.?host.orValue("") in [""] && c.?livenessProbe.?tcpSocket.?host.orValue("")
+      in [""] && c.?readinessProbe.?httpGet.?host.orValue("") in [""] && c.?readinessProbe.?tcpSocket.?host.orValue("") in
+      [""] && c.?startupProbe.?httpGet.?host.orValue("") in [""] && c.?startupProbe.?tcpSocket.?host.orValue("") in [""] &&
+      c.?lifecycle.?postStart.?httpGet.?host.orValue("") in [""] && c.?lifecycle.?postStart.?tcpSocket.?host.orValue("") in
+      [""] && c.?lifecycle.?preStop.?httpGet.?host.orValue("") in [""] && c.?lifecycle.?preStop.?tcpSocket.?host.orValue("")
+      in [""])
+    message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
+  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0 && c.?securityContext.?runAsNonRoot.orValue(true)
+      in [true])
+    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
+  - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
+      "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"])
+    message: remove the Unconfined seccompProfile or appArmorProfile
+  - expression: variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue("") in ["", "container_t", "container_init_t",
+      "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue("") in [""] && c.?securityContext.?seLinuxOptions.?role.orValue("")
+      in [""])
+    message: remove the custom SELinux type, user or role
+  - expression: variables.containers.all(c, c.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false])
+    message: remove hostProcess
+  - expression: variables.containers.all(c, !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
+    message: 'set allowPrivilegeEscalation: false on every container'
+  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]))
+    message: 'set capabilities.drop: [ALL] on every container'
   - expression: variables.containers.all(c, c.?securityContext.?runAsNonRoot.orValue(object.spec.?securityContext.?runAsNonRoot.orValue(false)))
     message: 'set runAsNonRoot: true on the pod or on every container'
   - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue(object.spec.?securityContext.?seccompProfile.?type.orValue(''))
-      in ['RuntimeDefault', 'Localhost'])
+      in ["RuntimeDefault", "Localhost"])
     message: 'set seccompProfile.type: RuntimeDefault on the pod or on every container'
-  - expression: variables.containers.all(c, c.?securityContext.?procMount.orValue('Default') == 'Default')
-    message: remove procMount
-  - expression: variables.containers.all(c, c.?ports.orValue([]).all(p, p.?hostPort.orValue(0) == 0))
-    message: remove hostPort
-  - expression: variables.containers.all(c, c.?livenessProbe.?httpGet.?host.orValue('') == '' && c.?livenessProbe.?tcpSocket.?host.orValue('')
-      == '' && c.?readinessProbe.?httpGet.?host.orValue('') == '' && c.?readinessProbe.?tcpSocket.?host.orValue('') == ''
-      && c.?startupProbe.?httpGet.?host.orValue('') == '' && c.?startupProbe.?tcpSocket.?host.orValue('') == '' && c.?lifecycle.?postStart.?httpGet.?host.orValue('')
-      == '' && c.?lifecycle.?postStart.?tcpSocket.?host.orValue('') == '' && c.?lifecycle.?preStop.?httpGet.?host.orValue('')
-      == '' && c.?lifecycle.?preStop.?tcpSocket.?host.orValue('') == '')
-    message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
-  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0 && c.?securityContext.?runAsNonRoot.orValue(true))
-    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
-  - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue('Localhost') in ['RuntimeDefault',
-      'Localhost'] && c.?securityContext.?appArmorProfile.?type.orValue('Localhost') in ['RuntimeDefault', 'Localhost'])
-    message: remove the Unconfined seccompProfile or appArmorProfile
-  - expression: variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue('') in ["", "container_t", "container_init_t",
-      "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue('') + c.?securityContext.?seLinuxOptions.?role.orValue('')
-      == '')
-    message: remove the custom SELinux type, user or role
-  - expression: variables.containers.all(c, !c.?securityContext.?windowsOptions.?hostProcess.orValue(false))
-    message: remove hostProcess
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -363,9 +388,9 @@ metadata:
   name: callback-guard.agents.servers
 spec:
   policyName: callback-guard.agents.servers
-  validationActions:
-  - Deny
   matchResources:
     namespaceSelector:
       matchLabels:
         kubernetes.io/metadata.name: agents-guard
+  validationActions:
+  - Deny
