@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from netpolicy.cluster.adoption import is_adopting, is_enforced
 from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.deployed import find_admitted_images
 from netpolicy.cluster.discovery import with_cluster_addresses
 from netpolicy.cluster.occupants import Occupants
@@ -24,7 +25,8 @@ def found_facts(
     paths = earlier_paths(asked.path, previous, occupants)
     roles = services_for(facts.egress, *(path.egress for path in paths))
     admitted = find_admitted_images(cluster, namespace, previous)
-    return with_cluster_addresses(facts, asked.intent, cluster).but(
+    facts = with_cluster_addresses(facts, asked.intent, cluster)
+    return with_dependencies(facts, asked.intent, cluster, previous).but(
         earlier_images=earlier_images(facts.image, admitted, occupants, keep_images),
         earlier_paths=paths,
         injection=injection_version(cluster) if inject else "",

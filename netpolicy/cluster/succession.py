@@ -73,12 +73,13 @@ def _firewall_still_serves(previous: Deployed, guard: Guard) -> bool:
         refused += old.deny_cidrs  # pods of that version list these too
     return (
         previous.facts.version in _SAME_FIREWALL
-        and _openings(previous.policy) == _openings(guard.policy)
+        and _openings(previous.guard.firewall_policy) == _openings(guard.firewall_policy)
         and all(map(guard.policy.table.covers, refused))
     )
 
 
 def _openings(policy: Policy) -> object:
-    peers = {(peer.address, peer.port) for peer in (policy.proxy, *policy.exceptions) if peer}
+    peers = {(peer.address, peer.port) for peer in (policy.proxy, *policy.fixed_exceptions) if peer}
+    ranges = {(network, peer.port) for peer in policy.moving_exceptions for network in policy.ranges_of(peer)}
     dialled = (policy.table.networks, policy.partner_set.open_ranges) if policy.egress == "direct" else None
-    return policy.resolver, policy.gateway, policy.canary, policy.nat64_prefixes, peers, dialled
+    return policy.resolver, policy.gateway, policy.canary, policy.nat64_prefixes, peers, ranges, dialled

@@ -12,6 +12,8 @@ from netpolicy.core.table import collapse
 
 T = TypeVar("T")
 
+KUBERNETES_NAME = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+
 
 def _text(value: object) -> str:
     if not isinstance(value, str | IPv4Address | IPv6Address | IPv4Network | IPv6Network):
@@ -89,4 +91,4 @@ Hostname = Annotated[str, _from_text(_hostname)]
 HostPattern = Annotated[str, _from_text(_pattern)]
 Line = Annotated[str, Field(max_length=500), AfterValidator(_one_line)]
 Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(_not_a_truth_value)]
-KubernetesName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
+KubernetesName = Annotated[str, Field(pattern=f"^{KUBERNETES_NAME}$")]

@@ -1,12 +1,19 @@
-"""The fixed addresses that the guard itself may talk to. The callback checks never look at these."""
+"""The addresses that the guard itself may talk to. The callback checks never look at these."""
 
-from typing import Annotated
+import re
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, WrapValidator, model_validator
 
 from netpolicy.core import ports
 from netpolicy.core.document import Section
-from netpolicy.core.fields import FixedAddress, Hostname, KubernetesName, Line, Port
+from netpolicy.core.fields import KUBERNETES_NAME, Cidrs, FixedAddress, Hostname, KubernetesName, Line, Port
+
+NEVER_OPENED = {
+    ports.HTTPS: "a callback could use it; put a relay in front",
+    ports.DNS: "DNS goes to the guard's resolver alone",
+}
 
 
 class Upstream(Section):
@@ -38,18 +45,79 @@ class Endpoint(Section):
     """Needed when `address` belongs to a Service."""
 
 
-class Dependency(Endpoint):
-    """A database, collector or sidecar of the executor's own."""
+def _no_way_around(port: int) -> int:
+    if port in NEVER_OPENED:
+        raise ValueError(f"port {port} is never an exception, since {NEVER_OPENED[port]}")
+    return port
 
+
+def _service_name(text: str) -> str:
+    if not re.fullmatch(f"{KUBERNETES_NAME}/{KUBERNETES_NAME}", text.lower()):
+        raise ValueError(f"{text!r:.80} is not namespace/name, such as cache/redis")
+    return text.lower()
+
+
+OpenPort = Annotated[Port, AfterValidator(_no_way_around)]
+
+
+class Dependency(Endpoint):
+    """A database, collector or sidecar of the executor's own, at an address that never changes."""
+
+    port: OpenPort
     host: Hostname
     """The name under which the pod finds it, through hostAliases."""
     reason: Line
 
-    @field_validator("port")
-    @classmethod
-    def _no_way_around(cls, port: int) -> int:
-        if port == ports.HTTPS:
-            raise ValueError("port 443 is never an exception, since a callback could use it; put a relay in front")
-        if port == ports.DNS:
-            raise ValueError("port 53 is never an exception, since DNS goes to the guard's resolver alone")
-        return port
+
+class ServiceDependency(Section):
+    """A Service, whose addresses, pods and ports are read from the cluster."""
+
+    service: Annotated[str, AfterValidator(_service_name)]
+    """As namespace/name."""
+    port: OpenPort | None = None
+    """One of the Service's ports. Absent: all its TCP ports but 443 and 53."""
+    reason: Line
+
+    address: ClassVar[None] = None
+
+    @property
+    def host(self) -> str:
+        """The name under which every namespace finds it."""
+        return ".".join(reversed(self.service.split("/")))
+
+
+class MovingDependency(Section):
+    """A managed database or a headless Service: one name, whose address changes within known ranges."""
+
+    host: Hostname
+    """The resolver answers this name, and only with addresses in `cidrs`."""
+    port: OpenPort
+    cidrs: Annotated[Cidrs, Field(min_length=1)]
+    pods: Pods | None = None
+    """Needed when the addresses are those of pods."""
+    reason: Line
+
+    address: ClassVar[None] = None
+
+    @model_validator(mode="after")
+    def _one_port(self) -> Self:
+        if self.pods and self.pods.port not in (None, self.port):
+            raise ValueError("pods.port: the pods are dialled directly, so give their port as port")
+        return self
+
+
+_FORMS: dict[str, type[Section]] = {"address": Dependency, "service": ServiceDependency, "cidrs": MovingDependency}
+
+
+def _in_its_form(value: object, _: object) -> object:
+    """Chosen by its keys, so that an error speaks of that form alone."""
+    if isinstance(value, tuple(_FORMS.values())):
+        return value
+    keys = [key for key in _FORMS if key in value] if isinstance(value, Mapping) else ["address"]
+    if len(keys) != 1:
+        given = ", ".join(f"{key!r:.30}" for key in value) if isinstance(value, Mapping) else ""
+        raise ValueError(f"needs exactly one of the keys service, address and cidrs; it has {given or 'none':.120}")
+    return _FORMS[keys[0]].model_validate(value)
+
+
+AnyDependency = Annotated[Dependency | ServiceDependency | MovingDependency, WrapValidator(_in_its_form)]

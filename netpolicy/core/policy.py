@@ -19,9 +19,9 @@ from netpolicy.core.document import MAX_BYTES, PolicyError, Section, read_docume
 from netpolicy.core.fields import Addresses, Cidr, Cidrs, Hostname, HostPattern, distinct
 from netpolicy.core.names import INTERNAL_DOMAINS, domains_of, patterns_for
 from netpolicy.core.partners import Partner, PartnerSet, merge
-from netpolicy.core.peers import Dependency, Endpoint, Upstream
+from netpolicy.core.peers import AnyDependency, Dependency, Endpoint, MovingDependency, ServiceDependency, Upstream
 from netpolicy.core.ranges import BUILT_IN, Address, Network, Rule
-from netpolicy.core.table import Table
+from netpolicy.core.table import Table, without
 
 POLICY_VARIABLE = "NETPOLICY_FILE"
 
@@ -53,7 +53,7 @@ class Policy(Section):
     """Absent: any public host. Present: these only. Empty: nobody."""
     egress_hosts: tuple[HostPattern, ...] = ()
     """With partners: hosts that are open to the pod, such as model APIs, but never to a callback."""
-    exceptions: Annotated[tuple[Dependency, ...], AfterValidator(distinct)] = ()
+    exceptions: Annotated[tuple[AnyDependency, ...], AfterValidator(distinct)] = ()
     """The executor's own dependencies: open to the pod, never to a callback."""
 
     upstreams: Annotated[tuple[Upstream, ...], Field(min_length=1), AfterValidator(distinct)] = (*_PUBLIC_RESOLVERS,)
@@ -90,6 +90,31 @@ class Policy(Section):
         """Why no callback may go to this address, or None for a public one."""
         rule = self.table.find(address)
         return rule.category if rule else None
+
+    def is_internal(self, name: str) -> bool:
+        return not self.internal_domains.isdisjoint(domains_of(name))
+
+    def never_opened(self, address: Address) -> Rule | None:
+        """The rule that keeps even an exception away from this address."""
+        rules = (rule for rule in self.table.rules if rule.category in _NEVER_A_PEER and address in rule.network)
+        return None if address.is_loopback else max(rules, key=lambda rule: rule.network.prefixlen, default=None)
+
+    def ranges_of(self, peer: MovingDependency) -> tuple[Network, ...]:
+        """Its `cidrs`, less what is never opened. A database often shares its subnet with the API server."""
+        closed = {*_NEVER_A_PEER, Category.LOOPBACK}
+        return without(peer.cidrs, (rule.network for rule in self.table.rules if rule.category in closed))
+
+    @property
+    def fixed_exceptions(self) -> list[Dependency]:
+        return [peer for peer in self.exceptions if isinstance(peer, Dependency)]
+
+    @property
+    def service_exceptions(self) -> list[ServiceDependency]:
+        return [peer for peer in self.exceptions if isinstance(peer, ServiceDependency)]
+
+    @property
+    def moving_exceptions(self) -> list[MovingDependency]:
+        return [peer for peer in self.exceptions if isinstance(peer, MovingDependency)]
 
     @property
     def egress(self) -> Egress:
@@ -144,7 +169,7 @@ class Policy(Section):
             raise ValueError("egress_hosts: restricts nothing without partners; add partners or remove it")
         for key, hosts in (("partners", self.partner_set.ranges), ("egress_hosts", self.egress_hosts)):
             for host in hosts:
-                if host and not self.internal_domains.isdisjoint(domains_of(host)):
+                if host and self.is_internal(host):
                     raise ValueError(f"{key}: {host} is an internal name")
         return self
 
@@ -158,13 +183,16 @@ class Policy(Section):
                 raise ValueError(f"upstreams: {upstream.address} is not public ({category})")
         if self.proxy and self.gateway:
             raise ValueError("proxy: cannot be used together with gateway")
-        peers = [("exceptions", peer.address) for peer in self.exceptions]
+        peers = [("exceptions", peer.address) for peer in self.fixed_exceptions]
         peers += [("proxy", self.proxy.address)] if self.proxy else []
         peers += [(key, address) for key in ("gateway", "canary") for address in getattr(self, key)]
         for key, address in peers:
-            rules = sorted((r for r in self.table.rules if address in r.network), key=lambda r: -r.network.prefixlen)
-            if self.denial(address) is not Category.LOOPBACK and (
-                rule := next((rule for rule in rules if rule.category in _NEVER_A_PEER), None)
-            ):
+            if rule := self.never_opened(address):
                 raise ValueError(f"{key}: {address} is in {rule.network} ({rule.category}), which is never opened")
+        for peer in self.moving_exceptions:
+            if not self.ranges_of(peer):
+                raise ValueError(
+                    f"exceptions: the cidrs of {peer.host} hold only addresses that are never opened "
+                    f"({self.denial(peer.cidrs[0][0])})"
+                )
         return self

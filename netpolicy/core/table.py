@@ -33,6 +33,16 @@ def collapse(networks: Iterable[Network]) -> tuple[Network, ...]:
     return tuple(network for family in families.values() for network in collapse_addresses(family))
 
 
+def without(networks: Iterable[Network], holes: Iterable[Network]) -> tuple[Network, ...]:
+    """What is left of the networks, collapsed."""
+    left: list[Any] = list(networks)
+    for hole in holes:
+        touched = [network for network in left if network.overlaps(hole)]
+        left = [network for network in left if network not in touched]
+        left += [part for each in touched if each.prefixlen < hole.prefixlen for part in each.address_exclude(hole)]
+    return collapse(left)
+
+
 def contains(collapsed: Sequence[Network], inner: Address | Network) -> bool:
     """Whether a result of `collapse` holds an address, or all of a network."""
     first, last = (inner[0], inner[-1]) if isinstance(inner, Network) else (inner, inner)

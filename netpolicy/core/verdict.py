@@ -12,7 +12,7 @@ from ipaddress import IPv4Address, IPv6Address
 from urllib.parse import quote
 
 from netpolicy.core.category import Category
-from netpolicy.core.names import canonical_name, domains_of
+from netpolicy.core.names import canonical_name
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 
@@ -58,7 +58,7 @@ def check_url(text: str, policy: Policy) -> CallbackUrl:
     url = parse_url(text)
     if url.address is not None:
         check_answer(url, [url.address], policy)
-    elif "." not in url.host or not policy.internal_domains.isdisjoint(domains_of(url.host)):
+    elif "." not in url.host or policy.is_internal(url.host):
         raise CallbackRejected(Category.INTERNAL_NAME, "the host must be a public DNS name")
     elif not policy.partner_set.admits_name(url.host):
         raise CallbackRejected(Category.NOT_PARTNER, "the host is not among this agent's partners")

@@ -5,20 +5,25 @@ its image, its Services' addresses, the cluster's ranges, and what earlier updat
 both, and joins them into the policy that the layers enforce.
 """
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from netpolicy.core.document import PolicyError
 from netpolicy.core.fields import Addresses, Cidrs
-from netpolicy.core.peers import Endpoint
+from netpolicy.core.names import canonical_name
+from netpolicy.core.peers import Dependency, Endpoint, MovingDependency, ServiceDependency
 from netpolicy.core.policy import Egress, Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.core.version import VERSION
 from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES
 from netpolicy.render.server_options import ServerOptions
+
+CLUSTER_DOMAIN = "cluster.local"  # unless the cluster tells another
 
 # From the documentation ranges. They stand in for Services that do not exist yet.
 PLACEHOLDERS = {
@@ -42,6 +47,25 @@ class EgressPath(_Value):
 
     egress: Egress
     proxy: Endpoint | None = None
+
+
+class ServicePort(_Value):
+    protocol: str = "TCP"
+    port: int
+    target: int | str
+    """The pods' own port, by number or by name."""
+
+
+class FoundService(_Value):
+    """Somebody else's Service, as the cluster told it."""
+
+    namespace: str
+    addresses: Addresses
+    selector: dict[str, str]
+    ports: tuple[ServicePort, ...]
+
+    def ports_for(self, peer: ServiceDependency) -> list[ServicePort]:
+        return [each for each in self.ports if peer.port in (None, each.port)]
 
 
 class Facts(_Value):
@@ -74,6 +98,14 @@ class Facts(_Value):
     control_plane_cidrs: Cidrs = ()
     node_cidrs: Cidrs = ()
     """The nodes' addresses and pod ranges, where they look public. They change as nodes come and go."""
+
+    dependencies: dict[str, FoundService] | None = None
+    """The Services that exceptions name, by namespace/name, with the ports that are opened."""
+    cluster_dns: FoundService | None = None
+    """Only if an exception has a name that no public resolver knows."""
+    cluster_domain: str | None = None
+    offline: bool = Field(default=False, exclude=True)
+    """No cluster was read, and none will be before these manifests are applied."""
 
     earlier_images: tuple[str, ...] = ()
     """Deployed before, and still admitted. The latest comes first."""
@@ -117,12 +149,14 @@ class Guard:
         families = tuple(sorted({address.version for address in policy.resolver})) or FAMILIES
         if not policy.resolver:
             addresses = {role: addresses[role] or PLACEHOLDERS[role] for role in services_for(egress)}
-        return cls(intent, Facts(namespace=namespace, image=image, egress=egress, families=families, **addresses))
+        facts = Facts(namespace=namespace, image=image, egress=egress, families=families, offline=True, **addresses)
+        return cls(intent, facts)
 
     @cached_property
     def policy(self) -> Policy:
-        """What the layers enforce, and the client reads."""
-        return self._joined(self.intent.settings(), *self.facts.node_cidrs)
+        """What the client reads, and pods are made from. Its exceptions are those that have a fixed address."""
+        fixed = [*self.intent.fixed_exceptions, *self._at_services(every_name=True)]
+        return self._joined(self.intent.settings(), fixed, *self.facts.node_cidrs)
 
     @cached_property
     def firewall_policy(self) -> Policy:
@@ -131,31 +165,67 @@ class Guard:
         A pod loads its firewall once. Behind a gateway or a proxy, that firewall refuses every public address
         anyway, so it is spared the lists that change often. A change to them then needs no restart.
         """
+        opened = [*self.intent.fixed_exceptions, *self._at_services(every_name=False), *self.intent.moving_exceptions]
         if self.facts.egress == "direct":
-            return self.policy
+            return _with_exceptions(self.policy, opened)
         changing = {"partners", "egress_hosts", "deny_cidrs"}
-        return self._joined(self.intent.model_dump(mode="json", exclude_defaults=True, exclude=changing))
+        return self._joined(self.intent.model_dump(mode="json", exclude_defaults=True, exclude=changing), opened)
 
     @cached_property
     def server_policy(self) -> Policy:
         """What the servers are rendered from. A gateway on its way out must still know its own addresses."""
+        policy = _with_exceptions(self.policy, [*self.policy.fixed_exceptions, *self.intent.moving_exceptions])
         if self.facts.egress == "gateway" or not self.facts.gateway:
-            return self.policy
-        settings = {key: value for key, value in self.policy.settings().items() if key != "proxy"}
+            return policy
+        settings = {key: value for key, value in policy.settings().items() if key != "proxy"}
         return Policy.parse({**settings, GATEWAY: self.facts.gateway})
 
     @property
     def path(self) -> EgressPath:
         return EgressPath(egress=self.facts.egress, proxy=self.intent.proxy)
 
-    def _joined(self, settings: dict[str, Any], *node_cidrs: object) -> Policy:
+    @property
+    def found_services(self) -> list[tuple[ServiceDependency, FoundService]]:
+        """A Service is missing only in a preview that has no cluster, or while the guard is taken off."""
+        found = self.facts.dependencies or {}
+        return [(peer, found[peer.service]) for peer in self.intent.service_exceptions if peer.service in found]
+
+    def _at_services(self, *, every_name: bool) -> Iterator[Dependency]:
+        for peer, found in self.found_services:
+            names = [f"{peer.host}.svc.{self.facts.cluster_domain or CLUSTER_DOMAIN}", f"{peer.host}.svc", peer.host]
+            if found.namespace == self.facts.namespace:
+                names.append(peer.host.partition(".")[0])
+            hosts = filter(canonical_name, names if every_name else names[:1])
+            for host, address, each in product(hosts, found.addresses, found.ports_for(peer)):
+                yield Dependency(host=host, address=address, port=each.port, reason=peer.reason)
+
+    def _joined(self, settings: dict[str, Any], exceptions: Iterable[object], *node_cidrs: object) -> Policy:
         intent, facts = self.intent, self.facts
         found = {
+            "exceptions": exceptions,
             "cluster_cidrs": [*intent.cluster_cidrs, *facts.service_cidrs, *node_cidrs],
             "control_plane_cidrs": [*intent.control_plane_cidrs, *facts.control_plane_cidrs],
             **{role: getattr(facts, role) for role in services_for(facts.egress)},
         }
         return Policy.parse(settings | found)
+
+
+def _with_exceptions(policy: Policy, exceptions: Sequence[object]) -> Policy:
+    return policy if tuple(exceptions) == policy.exceptions else policy.model_copy(update={"exceptions": exceptions})
+
+
+def is_private(peer: MovingDependency, policy: Policy) -> bool:
+    """Whether its name is asked of the cluster's DNS, which also knows the cloud's private zones."""
+    return bool(peer.pods) or ".svc." in peer.host or policy.is_internal(peer.host)
+
+
+def require_found(guard: Guard) -> None:
+    if guard.facts.offline:
+        intent = guard.intent
+        needed = [f"Service {peer.service}" for peer in intent.service_exceptions]
+        needed += [f"the DNS server for {peer.host}" for peer in intent.moving_exceptions if is_private(peer, intent)]
+        if needed:
+            raise PolicyError(f"exceptions: {needed[0]} has to be read from the cluster; add --discover")
 
 
 def egress_of(policy: Policy, *, direct: bool = False) -> Egress:

@@ -11,10 +11,11 @@ from ipaddress import ip_network
 
 from netpolicy.core import ports
 from netpolicy.core.document import PolicyError
-from netpolicy.core.peers import Endpoint
+from netpolicy.core.fields import distinct
+from netpolicy.core.peers import Endpoint, MovingDependency
 from netpolicy.core.ranges import WELL_KNOWN_NAT64, Network
 from netpolicy.core.table import collapse
-from netpolicy.render.guard import EgressPath, Facts, Guard
+from netpolicy.render.guard import EgressPath, Facts, FoundService, Guard, ServicePort
 from netpolicy.render.layout import (
     CANARY,
     GATEWAY,
@@ -53,10 +54,16 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
     of_executors = [
         *to_resolver,
         *(rule for path in (guard.path, *facts.earlier_paths) for rule in rules.way_out(path)),
-        *(rule for peer in guard.intent.exceptions for rule in rules.to_endpoint(peer)),
+        *(rule for peer in guard.intent.fixed_exceptions for rule in rules.to_endpoint(peer)),
+        *(rule for peer, found in guard.found_services for rule in _to_service(found, found.ports_for(peer))),
+        *(rule for peer in guard.intent.moving_exceptions for rule in rules.to_moving(peer)),
         *_to([rules.server(CANARY)], _tcp(ports.CANARY_OPEN)),
     ]
-    of_resolver = {"ingress": _from([executors, rules.server(GATEWAY), stand_in], _DNS), "egress": rules.to_upstreams()}
+    to_cluster_dns = _to_service(facts.cluster_dns, facts.cluster_dns.ports) if facts.cluster_dns else []
+    of_resolver = {
+        "ingress": _from([executors, rules.server(GATEWAY), stand_in], _DNS),
+        "egress": rules.to_upstreams() + to_cluster_dns,
+    }
     home = servers_namespace(facts.namespace)
     policies = [
         _policy(facts.namespace, NAME, _guarded_pods(facts), egress=of_executors),
@@ -98,6 +105,14 @@ class _Rules:
             return _to([_pods(peer.pods.namespace, peer.pods.labels)], _tcp(peer.pods.port or peer.port))
         return [] if peer.address.is_loopback else _to(self._blocks([ip_network(peer.address)]), _tcp(peer.port))
 
+    def to_moving(self, peer: MovingDependency) -> list[Manifest]:
+        if not (blocks := self._blocks(self.guard.policy.ranges_of(peer))):
+            raise PolicyError(
+                f"exceptions: this cluster speaks IPv{self.guard.facts.families[0]} alone, "
+                f"and the cidrs of {peer.host} have no such range"
+            )
+        return _to([_pods(peer.pods.namespace, peer.pods.labels)] if peer.pods else blocks, _tcp(peer.port))
+
     def to_upstreams(self) -> list[Manifest]:
         if blocks := self._blocks(ip_network(upstream.address) for upstream in self.guard.intent.upstreams):
             return _to(blocks, _tcp(ports.DNS_OVER_TLS))
@@ -120,6 +135,12 @@ class _Rules:
 
     def _spoken(self, networks: Iterable[Network]) -> Iterator[Network]:
         return (network for network in networks if network.version in self.guard.facts.families)
+
+
+def _to_service(service: FoundService, opened: Iterable[ServicePort]) -> list[Manifest]:
+    """A NetworkPolicy sees the pods and their ports, not the Service's."""
+    on = [{"protocol": protocol, "port": port} for protocol, port in distinct((p.protocol, p.target) for p in opened)]
+    return _to([_pods(service.namespace, service.selector)], on) if on else []
 
 
 def _guarded_pods(facts: Facts) -> Manifest:

@@ -10,8 +10,9 @@ from itertools import groupby
 
 from netpolicy.core import ports
 from netpolicy.core.document import PolicyError
+from netpolicy.core.peers import Dependency, ServiceDependency
 from netpolicy.core.policy import Policy
-from netpolicy.core.ranges import Address
+from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import FAMILIES, Span
 from netpolicy.render.text import HEADER, block, port_range, socket_text
 
@@ -137,9 +138,19 @@ def _egress_path(policy: Policy) -> Iterator[str]:
 
 def _exceptions(policy: Policy) -> Iterator[str]:
     for peer in policy.exceptions:
+        if isinstance(peer, ServiceDependency):
+            raise PolicyError(
+                f"exceptions: Service {peer.service} means nothing outside a cluster; give its host, address and port"
+            )
         # nftables cannot escape a quote, and takes 128 bytes.
         reason = re.sub(r"[^A-Za-z0-9 .,:/()'_-]", "?", f"{peer.host}: {peer.reason}")[:120]
-        yield f'{_to(peer.address)} tcp dport {peer.port} accept comment "{reason}"'
+        for destination in [_to(peer.address)] if isinstance(peer, Dependency) else _into(policy.ranges_of(peer)):
+            yield f'{destination} tcp dport {peer.port} accept comment "{reason}"'
+
+
+def _into(ranges: Iterable[Network]) -> Iterator[str]:
+    for family, networks in groupby(ranges, lambda network: network.version):
+        yield f"{_IP[family]} daddr {{ {', '.join(map(str, networks))} }}"
 
 
 def _verification(policy: Policy) -> Iterator[str]:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from netpolicy.core.document import PolicyError, read_document
 from netpolicy.core.policy import Policy
 from netpolicy.core.version import UNRECORDED_VERSION
-from netpolicy.render.guard import Facts, Guard
+from netpolicy.render.guard import Facts, Guard, require_found
 from netpolicy.render.layout import IMAGE_FILE, POLICY_FILE, RECORD_FILE, RULES_FILE, SERVICES
 from netpolicy.render.nftables import executor_rules
 from netpolicy.render.pod import checksum
@@ -47,9 +47,11 @@ class Deployed(NamedTuple):
 
 
 def pod_files(guard: Guard) -> dict[str, str]:
+    require_found(guard)
+    declared = {*_JOINED, "exceptions"} if guard.intent.exceptions != guard.policy.exceptions else set(_JOINED)
     record = {
         "facts": guard.facts.model_dump(mode="json", exclude={"node_cidrs"}, exclude_none=True),
-        "declared": guard.intent.model_dump(mode="json", include=set(_JOINED)),
+        "declared": guard.intent.model_dump(mode="json", include=declared, exclude_none=True),
     }
     return {
         POLICY_FILE: _compact(guard.policy.model_dump(mode="json", exclude_defaults=True, include=FORMAT_1)),
@@ -68,8 +70,8 @@ def read_pod_files(files: Mapping[str, str], namespace: str) -> Deployed:
         record = json.loads(files.get(RECORD_FILE, '{"facts": {}, "declared": {}}'))
         # The nodes are not recorded twice: joining the whole list again gives the same policy.
         facts = Facts.model_validate({**found, **record["facts"], "node_cidrs": policy.cluster_cidrs})
-        declared = {key: record["declared"].get(key, getattr(policy, key)) for key in _JOINED}
-    except (ValidationError, json.JSONDecodeError, KeyError, TypeError):
+        declared = {key: record["declared"].get(key, getattr(policy, key)) for key in (*_JOINED, "exceptions")}
+    except (AttributeError, ValidationError, json.JSONDecodeError, KeyError, TypeError):
         raise PolicyError(f"{RECORD_FILE} is damaged, or was written by a version that this one cannot read") from None
     intent = policy.model_copy(update=declared | dict.fromkeys(SERVICES, ()))
     return Deployed(Guard(intent, facts), policy, files.get(RULES_FILE, ""))

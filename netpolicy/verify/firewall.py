@@ -10,6 +10,7 @@ from ipaddress import ip_address
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
+from netpolicy.core.table import contains
 from netpolicy.render.nftables import PROBE_TABLE
 from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.session import Probe, Session
@@ -43,7 +44,7 @@ def _probe(address: Address, port: int, udp: bool) -> Probe:
 
 
 def _targets(policy: Policy) -> Iterator[tuple[str, Address, int, bool]]:
-    opened = {(peer.address, peer.port) for peer in (policy.proxy, *policy.exceptions) if peer}
+    opened = {(peer.address, peer.port) for peer in (policy.proxy, *policy.fixed_exceptions) if peer}
     opened |= {(address, ports.DNS) for address in policy.resolver}
     wanted = [(label, address, ports.HTTPS, False) for address, label in forbidden_addresses(policy).items()]
     wanted += [("metadata 169.254.169.254, port 80", ip_address("169.254.169.254"), 80, False)]
@@ -60,4 +61,7 @@ def _targets(policy: Policy) -> Iterator[tuple[str, Address, int, bool]]:
             wanted += [(f"around the {policy.egress}, {version}", address, ports.HTTPS, False)]
         elif not policy.partner_set.admits_address(address):
             wanted += [(f"not a partner, {version}", address, ports.HTTPS, False)]
+    for peer in policy.moving_exceptions:
+        ranges = policy.ranges_of(peer)
+        opened |= {(address, peer.port) for _, address, *_ in wanted if contains(ranges, address)}
     yield from (target for target in wanted if target[1:3] not in opened)
