@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from netpolicy.cli import apply, check, init, inject, patch, render, verify
+from netpolicy.cli import apply, check, init, inject, patch, render, survey, verify
 from netpolicy.core.errors import GuardError
 
 app = typer.Typer(
@@ -14,7 +14,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init.init, check.check, render.render, apply.apply, inject.inject, patch.patch, verify.verify):
+for command in (
+    init.init,
+    survey.survey,
+    check.check,
+    render.render,
+    apply.apply,
+    inject.inject,
+    patch.patch,
+    verify.verify,
+):
     app.command()(command)
 
 

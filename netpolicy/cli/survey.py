@@ -1,0 +1,42 @@
+"""`netpolicy survey`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from netpolicy.cli.options import DEFAULT_NAMESPACE, Context, Json, Kubeconfig, PolicyFile, load_policy, show
+from netpolicy.render.layout import checked_namespace
+
+
+def survey(
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", help="The namespace to be guarded.")
+    ] = DEFAULT_NAMESPACE,
+    seconds: Annotated[int, typer.Option(min=0, max=86400, metavar="N", help="How long to watch. Default: 60.")] = 60,
+    policy: PolicyFile = None,
+    image: Annotated[
+        str | None, typer.Option(help="An image with a shell, such as the guard's, to watch the pods that have none.")
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    as_json: Json = False,
+) -> None:
+    """Tell what the guard would refuse and deny in a running namespace, and print the exceptions that it needs.
+
+    No pod is restarted or given a privilege. Exits with 0 if nothing that it saw would be refused or denied, 1 if
+    something would or a running workload could not be watched, and 2 if it could not run.
+
+    \b
+    Example: netpolicy survey --namespace agents --seconds 300
+    """
+    from netpolicy.cluster.api import Cluster
+    from netpolicy.survey.namespace import survey_namespace
+
+    intent, namespace = load_policy(policy), checked_namespace(namespace)
+    cluster = Cluster(kubeconfig, context)
+    if sys.stderr.isatty():
+        print(f"Watching the pods of namespace {namespace} for {seconds} s", file=sys.stderr)
+    report = survey_namespace(cluster, namespace, intent, seconds, image)
+    show(as_json, report.as_json(), *report.as_lines())
+    raise typer.Exit(0 if report.ok else 1)

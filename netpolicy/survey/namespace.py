@@ -1,0 +1,84 @@
+"""A survey from start to end."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.dependencies import with_dependencies
+from netpolicy.cluster.discovery import control_plane, with_cluster_addresses
+from netpolicy.core.document import PolicyError
+from netpolicy.core.policy import Policy
+from netpolicy.render.guard import CLUSTER_DOMAIN, Facts, Guard, egress_of
+from netpolicy.survey import obstacles
+from netpolicy.survey.judge import Judge
+from netpolicy.survey.report import Denial, Report
+from netpolicy.survey.sockets import Flow
+from netpolicy.survey.users import users_in_status
+from netpolicy.survey.watch import Watched, watch
+from netpolicy.survey.workloads import workloads_of
+
+
+def survey_namespace(cluster: Cluster, namespace: str, intent: Policy, seconds: int, image: str | None) -> Report:
+    if not (live := cluster.get("Namespace", namespace)):
+        raise ClusterError(f"there is no namespace {namespace}")
+    guard, notes = _guard(cluster, namespace, intent)
+    workloads = workloads_of(cluster, namespace)
+    refused = obstacles.of_namespace(cluster, live, workloads)
+
+    pods = watch(cluster, workloads, seconds, image)
+    users = dict(entry for each in workloads for pod in reversed(each.pods) for entry in users_in_status(pod))
+    users |= {image: user for each in reversed(pods) for image, user in each.users.items()}
+    refused |= {each.name: reasons for each in workloads if (reasons := obstacles.of_workload(each, users))}
+
+    domain = next((each.cluster_domain for each in pods if each.cluster_domain), CLUSTER_DOMAIN)
+    denied, public = _judged(Judge(cluster, guard, domain), pods)
+    watched = {each.workload.name for each in pods if each.samples}
+    unwatched = {each.workload.name: each.problem for each in reversed(pods) if each.problem}
+    not_watched = {name: why for name, why in sorted(unwatched.items()) if name not in watched}
+    notes += obstacles.doubts(workloads, users)
+    notes += (
+        f"pod {each.pod['metadata']['name']} was not watched throughout: {each.problem}"
+        for each in pods
+        if each.problem and each.workload.name in watched
+    )
+    notes += _about_public_hosts(intent) if public else ()
+    not_running = [each.name for each in workloads if each.name not in {*watched, *not_watched}]
+    return Report(namespace, refused, denied, public, sorted(watched), not_watched, not_running, notes)
+
+
+def _guard(cluster: Cluster, namespace: str, intent: Policy) -> tuple[Guard, list[str]]:
+    """The guard that `pulumi up` would plan, and what it would ask for first."""
+    facts, notes = Facts(namespace=namespace, image="", egress=egress_of(intent)), []
+    try:
+        facts = with_cluster_addresses(facts, intent, cluster)
+    except PolicyError as error:
+        notes.append(f"`pulumi up` will stop at {error}")
+        facts = facts.but(control_plane_cidrs=control_plane(cluster))
+    return Guard(intent, with_dependencies(facts, intent, cluster, None)), notes
+
+
+def _judged(judge: Judge, pods: Sequence[Watched]) -> tuple[list[Denial], dict[str, list[str]]]:
+    """One denial for each destination, and the public HTTPS hosts that are not denied."""
+    users: dict[Flow, set[str]] = defaultdict(set)
+    for each in pods:
+        for flow in each.flows:
+            users[flow].add(each.workload.name)
+    denied: dict[str, Denial] = {}
+    public = {}
+    for flow in sorted(users, key=str):
+        if denial := judge.denial(flow):
+            whole = denied.setdefault(denial.destination, denial)
+            whole.exceptions += [entry for entry in denial.exceptions if entry not in whole.exceptions]
+            whole.workloads = sorted({*whole.workloads, *users[flow]})
+        elif judge.is_public_https(flow):
+            public[str(flow.address)] = sorted(users[flow])
+    return [denied[destination] for destination in sorted(denied)], public
+
+
+def _about_public_hosts(intent: Policy) -> Iterator[str]:
+    if intent.proxy:
+        yield "public HTTPS works only for clients that use HTTPS_PROXY"
+    if intent.partner_set.restricts:
+        yield "a public host is open only if partners or egress_hosts holds its name, which a sample does not show"
+    else:
+        yield "public HTTPS is open. If you set partners, list the names of the other public hosts under egress_hosts"
