@@ -46,16 +46,19 @@ def inject(
         sys.stdout.buffer.write(raw)
         return
 
-    ours, others = [], []
+    ours, others, reasons = [], [], []
 
     def edit(document: Any) -> None:
         for workload in filter(pod_specs, objects_in(document)):
             if str(field(workload, "metadata", "namespace") or namespace) == namespace:
-                guard_in_place(workload, deployed)
-                ours.append(workload)
+                reasons.extend(guard_in_place(workload, deployed))
+                ours.append(name_of(workload))
             else:
                 others.append(name_of(workload))
 
-    sys.stdout.buffer.write(edit_documents(raw, edit).encode())
+    guarded = edit_documents(raw, edit)
+    if reasons:
+        raise ManifestError(some_of(reasons, ". "))
+    sys.stdout.buffer.write(guarded.encode())
     if others and not ours:
         note(f"nothing was guarded, since no workload is in namespace {namespace}: {some_of(others)}")

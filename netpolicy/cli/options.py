@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +13,7 @@ from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
 from netpolicy.namespace import Namespace
 from netpolicy.render.documents import read_documents
-from netpolicy.render.layout import IMAGE_FILE, NAME, POLICY_FILE, RESOLVER
+from netpolicy.render.layout import IMAGE_FILE, NAME, POLICY_FILE, RESOLVER, Manifest
 from netpolicy.render.pod_config import Deployed, read_pod_files
 from netpolicy.render.workloads import field, objects_in
 
@@ -38,10 +40,8 @@ def load_policy(file: Path | None) -> Policy:
 
 def load_guard(file: Path | None, namespace: str | None, kubeconfig: str | None, context: str | None) -> Deployed:
     if file:
-        try:
+        with naming(file):
             return _saved_guard(file, namespace)
-        except GuardError as error:
-            raise GuardError(f"{file}: {error}") from None
 
     from netpolicy.cluster.api import Cluster
     from netpolicy.cluster.deployed import NotDeployed, read_deployed
@@ -58,8 +58,7 @@ def load_guard(file: Path | None, namespace: str | None, kubeconfig: str | None,
 def _saved_guard(file: Path, namespace: str | None) -> Deployed:
     saved = {
         str(field(found, "metadata", "namespace") or namespace or DEFAULT_NAMESPACE): found["data"]
-        for document in read_documents(file.read_bytes())
-        for found in objects_in(document)
+        for found in objects_of(file)
         if field(found, "metadata", "name") == NAME
         and all(isinstance(field(found, "data", key), str) for key in (POLICY_FILE, IMAGE_FILE))
     }
@@ -71,6 +70,19 @@ def _saved_guard(file: Path, namespace: str | None) -> Deployed:
     if not deployed.facts.has_address(RESOLVER):
         raise GuardError("its resolver's address is a placeholder; give `netpolicy render` the Services' addresses")
     return deployed
+
+
+def objects_of(file: Path) -> list[Manifest]:
+    return [found for document in read_documents(file.read_bytes()) for found in objects_in(document)]
+
+
+@contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """Puts the file's name before an error."""
+    try:
+        yield
+    except GuardError as error:
+        raise GuardError(f"{file}: {error}") from None
 
 
 def open_namespace(netns: str | None, pid: int | None) -> Namespace:

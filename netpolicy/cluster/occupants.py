@@ -8,7 +8,7 @@ from netpolicy.render.layout import STAND_IN, Manifest, labels
 from netpolicy.render.pod import DIGEST_VARIABLE, firewall_of
 from netpolicy.render.workloads import pod_specs
 
-_WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
+_WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job")
 
 
 @dataclass
@@ -26,7 +26,7 @@ def occupants_of(cluster: Cluster, namespace: str, *, workloads: bool = True) ->
     for kind in _WORKLOADS if workloads else ():
         for workload in cluster.list(kind, namespace):
             [spec] = pod_specs(workload)
-            if firewall := firewall_of(spec):
+            if (firewall := firewall_of(spec)) and not _has_finished(workload):
                 found.users.setdefault(firewall["image"], []).append(f"{kind} {workload['metadata']['name']}")
     for pod in cluster.list("Pod", namespace):  # one that is shutting down still sends its last events
         if (firewall := firewall_of(pod["spec"])) and not has_ended(pod) and not _is_stand_in(pod):
@@ -45,3 +45,8 @@ def newest_ready(cluster: Cluster, namespace: str) -> Manifest | None:
 
 def _is_stand_in(pod: Manifest) -> bool:
     return bool(labels(STAND_IN).items() <= pod["metadata"].get("labels", {}).items())
+
+
+def _has_finished(job: Manifest) -> bool:
+    conditions = job.get("status", {}).get("conditions", ())
+    return any(each["type"] in ("Complete", "Failed") and each["status"] == "True" for each in conditions)

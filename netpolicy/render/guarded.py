@@ -1,11 +1,14 @@
 """`protect()` for a workload's manifest: applied to it, or as a strategic merge patch."""
 
-from netpolicy.core.document import PolicyError
-from netpolicy.render.documents import ManifestError
-from netpolicy.render.layout import Manifest
-from netpolicy.render.pod import protect
+from collections.abc import Mapping, Sequence
+
+from netpolicy.render.layout import FIREWALL, Manifest
+from netpolicy.render.pod import OWN_PREFIX, alias_names, guard_variables, protect, with_host_aliases
 from netpolicy.render.pod_config import Deployed
-from netpolicy.render.workloads import field, pod_specs
+from netpolicy.render.refusals import refusals
+from netpolicy.render.workloads import WORKLOADS, field, pod_templates
+
+CONTAINER_LISTS = ("containers", "initContainers")
 
 
 def name_of(workload: Manifest) -> str:
@@ -15,27 +18,121 @@ def name_of(workload: Manifest) -> str:
     return f"{workload['kind']} {namespace}/{name}" if namespace else f"{workload['kind']} {name}"
 
 
-def guard_in_place(workload: Manifest, deployed: Deployed) -> None:
-    for spec in pod_specs(workload):
+def guard_in_place(workload: Manifest, deployed: Deployed) -> list[str]:
+    """Gives a line for each of its pod templates that cannot be guarded."""
+    refused = []
+    for template in pod_templates(workload):
+        spec = template["spec"]
         try:
-            _check_shape(spec)
-            guarded = _protect(spec, deployed)
-        except PolicyError as error:
-            raise ManifestError(f"{name_of(workload)}: {error}") from None
+            if not (reasons := _misshapen(spec) or refusals(spec, template.get("metadata"))):
+                guarded = _protect(spec, deployed)
+                spec.clear()
+                spec.update(guarded)
         except (AttributeError, KeyError, TypeError) as error:
-            raise ManifestError(f"{name_of(workload)}: its pod spec is malformed ({error!r})") from None
-        spec.clear()
-        spec.update(guarded)
+            reasons = [f"a field of its pod is missing or of the wrong type ({error})"]
+        if reasons:
+            refused.append(f"{name_of(workload)} cannot be guarded: {'; '.join(reasons)}")
+    return refused
+
+
+def container_names(spec: Manifest) -> dict[str, list[str]]:
+    """By list, and without the firewall."""
+    return {key: [each["name"] for each in _own_containers(spec, [key])] for key in CONTAINER_LISTS}
+
+
+def merge_patch(
+    kind: str, metadata: Manifest, names: Mapping[str, Sequence[str]], known: Manifest, deployed: Deployed
+) -> Manifest:
+    """For the containers in `names`. `known` is the pod spec as far as it is known, and may be guarded already.
+
+    The patch says all that the guard needs, and not just what `known` lacks: it may be applied to an unguarded
+    original. Of `known` it repeats only what the guard's own values are joined with.
+    """
+    containers = {each["name"]: each for each in _own_containers(known)}
+    outline: Manifest = {"resources": known.get("resources")}
+    for key, order in container_names(known).items():  # Kustomize puts a list in the order of the patch
+        ordered = dict.fromkeys([*(name for name in order if name in names[key]), *names[key]])
+        outline[key] = [{"name": name, "env": _joined_env(containers.get(name, {}), deployed)} for name in ordered]
+    outline["initContainers"] += [each for each in known.get("initContainers") or () if each["name"] == FIREWALL]
+    spec = _protect(outline, deployed)
+    spec.pop("resources", None)
+    if deployed.policy.exceptions:
+        spec["hostAliases"] = _alias_changes(known, deployed)
+
+    # A null removes what would not go together with our fields.
+    spec["dnsConfig"]["searches"] = None
+    for container in _own_containers(spec):
+        container["env"] = [each | {"valueFrom": None} if "value" in each else each for each in container["env"]]
+    _spare_localhost_profiles(spec, known)
+
+    patch = {"spec": spec}
+    for key in reversed(WORKLOADS[kind].path):
+        patch = {key: patch}
+    return {"apiVersion": WORKLOADS[kind].version, "kind": kind, "metadata": metadata, **patch}
+
+
+def _joined_env(container: Manifest, deployed: Deployed) -> list[Manifest]:
+    """The variables that the guard rewrites. If they refer to others, those are named too, to stay ahead of them."""
+    env, ours = container.get("env") or [], guard_variables(deployed.policy)
+    joined = [each for each in env if each["name"].removeprefix(OWN_PREFIX) in ours]
+    values = str([each.get("value") for each in env]) if "$(" in str(joined) else ""
+    return [
+        each if each in joined else {"name": each["name"]}
+        for each in env
+        if each in joined or f"$({each['name']})" in values
+    ]
+
+
+def _alias_changes(known: Manifest, deployed: Deployed) -> list[Manifest]:
+    """An entry replaces all the names of its address."""
+    before, ours = known.get("hostAliases") or [], alias_names(deployed.policy)
+    after = with_host_aliases(known, deployed.policy)["hostAliases"]
+    gone = sorted({alias["ip"] for alias in before} - {alias["ip"] for alias in after})
+    changed = [alias for alias in after if alias["ip"] in ours or alias not in before]
+    return [*changed, *({"ip": ip, "$patch": "delete"} for ip in gone)]
+
+
+def _spare_localhost_profiles(spec: Manifest, known: Manifest) -> None:
+    """The default seccomp profile goes on the pod, where it hides no other.
+
+    If the pod itself turns out to have a Localhost profile, the API server refuses the mixture of the two. On the
+    containers, the default would replace that profile without a word.
+    """
+    replaced = {"Unconfined"}
+    if _profile(known) != "Localhost":
+        spec["securityContext"] = {"seccompProfile": {"type": "RuntimeDefault"}}
+        replaced.add("RuntimeDefault")  # an earlier patch may have put it over Unconfined
+    profiles = {container["name"]: _profile(container) for container in _own_containers(known)}
+    for container in _own_containers(spec):
+        if profiles.get(container["name"]) not in replaced:
+            del container["securityContext"]["seccompProfile"]
+
+
+def _profile(holder: Manifest) -> str:
+    return str(field(holder, "securityContext", "seccompProfile", "type"))
+
+
+def _own_containers(spec: Manifest, lists: Sequence[str] = CONTAINER_LISTS) -> list[Manifest]:
+    return [each for key in lists for each in spec.get(key) or () if each["name"] != FIREWALL]
 
 
 def _protect(spec: Manifest, deployed: Deployed) -> Manifest:
     return protect(spec, deployed.policy, deployed.facts.image, pull_secrets=deployed.facts.pull_secrets)
 
 
-def _check_shape(spec: Manifest) -> None:
+def _misshapen(spec: Manifest) -> list[str]:
+    """The slips that people make by hand, each by its place."""
     if not spec.get("containers"):
-        raise PolicyError("its pod has no containers")
-    for key in ("containers", "initContainers", "volumes"):
-        entries = spec.get(key) or []
-        if not isinstance(entries, list) or any(field(entry, "name") is None for entry in entries):
-            raise PolicyError(f"{key} must be a list in which each entry has a name")
+        return ["its pod has no containers"]
+    if wrong := [key for key in (*CONTAINER_LISTS, "volumes") if not _is_named_list(spec.get(key))]:
+        return [f"{key} must be a list in which each entry has a name" for key in wrong]
+    return [
+        f"{key} of container {container['name']} must be a list in which each entry has a name"
+        for container in _own_containers(spec)
+        for key in ("env", "volumeMounts")
+        if not _is_named_list(container.get(key))
+    ]
+
+
+def _is_named_list(entries: object) -> bool:
+    return not entries or (isinstance(entries, list) and all(field(each, "name") is not None for each in entries))

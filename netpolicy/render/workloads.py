@@ -10,16 +10,16 @@ from netpolicy.render.layout import Manifest
 class Workload(NamedTuple):
     version: str
     path: tuple[str, ...]
-    """The keys that lead to the pod's spec."""
+    """The keys that lead to the pod's template."""
 
 
-_TEMPLATE = ("spec", "template", "spec")
+_TEMPLATE = ("spec", "template")
 WORKLOADS = {
     **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), Workload("apps/v1", _TEMPLATE)),
     "Job": Workload("batch/v1", _TEMPLATE),
     "CronJob": Workload("batch/v1", ("spec", "jobTemplate", *_TEMPLATE)),
-    "Pod": Workload("v1", ("spec",)),
-    "PodTemplate": Workload("v1", ("template", "spec")),
+    "Pod": Workload("v1", ()),
+    "PodTemplate": Workload("v1", ("template",)),
     "ReplicationController": Workload("v1", _TEMPLATE),
 }
 _CONTAINER_NAME = re.compile(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?")
@@ -45,13 +45,19 @@ def objects_in(document: Any) -> Iterator[Manifest]:
         yield document
 
 
-def pod_specs(found: Manifest) -> list[Manifest]:
-    """Those of one object, and not copies of them. Kubernetes' own kinds have one at most."""
+def pod_templates(found: Manifest) -> list[Manifest]:
+    """Each has a pod's `spec`, itself and not a copy, and may have its `metadata`. A built-in kind has one at most."""
     group = str(found.get("apiVersion", "")).rpartition("/")[0]
     if "." in group:
         return [] if found["kind"] == "CustomResourceDefinition" else list(_embedded(found.get("spec")))
-    spec = field(found, *WORKLOADS[found["kind"]].path) if found["kind"] in WORKLOADS else None
-    return [spec] if isinstance(spec, dict) else []
+    if found["kind"] not in WORKLOADS:
+        return []
+    template = field(found, *WORKLOADS[found["kind"]].path)
+    return [template] if isinstance(field(template, "spec"), dict) else []
+
+
+def pod_specs(found: Manifest) -> list[Manifest]:
+    return [template["spec"] for template in pod_templates(found)]
 
 
 def _embedded(value: Any, key: str = "") -> Iterator[Manifest]:
@@ -60,9 +66,9 @@ def _embedded(value: Any, key: str = "") -> Iterator[Manifest]:
         for item in value:
             yield from _embedded(item, key)
     elif "template" in key.lower() and _is_pod_spec(field(value, "spec")):
-        yield value["spec"]
-    elif key.lower().endswith("podspec") and _is_pod_spec(value):
         yield value
+    elif key.lower().endswith("podspec") and _is_pod_spec(value):
+        yield {"spec": value}
     elif isinstance(value, dict) and not field(value, "metadata", "namespace"):  # that would be an object of its own
         for inner_key, item in value.items():
             yield from _embedded(item, inner_key)
