@@ -4,15 +4,21 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
-from netpolicy.render.pod import HOST_NAMESPACES
+from netpolicy.render.pod_security import HOST_NAMESPACES
 
 # The keys that `netpolicy.render.pod.protect` reads or writes. Pulumi translates the others.
 _KEYS = (
     *HOST_NAMESPACES,
-    "allowPrivilegeEscalation", "dnsConfig", "dnsPolicy", "hostAliases", "initContainers",
-    "runAsNonRoot", "seccompProfile", "securityContext", "volumeMounts",
+    "allowPrivilegeEscalation", "appArmorProfile", "configMap", "devicePath", "dnsConfig", "dnsPolicy", "downwardAPI",
+    "emptyDir", "hostAliases", "hostPath", "hostPort", "hostProcess", "httpGet", "imagePullPolicy", "imagePullSecrets",
+    "initContainers", "livenessProbe", "mountPath", "persistentVolumeClaim", "postStart", "preStop", "procMount",
+    "readinessProbe", "runAsNonRoot", "runAsUser", "seLinuxOptions", "seccompProfile", "securityContext",
+    "startupProbe", "subPath", "subPathExpr", "tcpSocket", "terminationMessagePath", "valueFrom", "volumeDevices",
+    "volumeMounts", "windowsOptions",
 )  # fmt: skip
 _SPELLING = {to_snake(key): key for key in _KEYS}
+# The keys in these maps are the user's own.
+_MAPS = ("annotations", "labels", "match_labels", "node_selector", "volume_attributes")
 
 
 def as_manifest(value: Any) -> Any:
@@ -20,7 +26,8 @@ def as_manifest(value: Any) -> Any:
     if type(value).__module__.startswith("pulumi_kubernetes."):
         value = value if isinstance(value, dict) else vars(value)
     if isinstance(value, dict):
-        return {_SPELLING.get(key, key): as_manifest(item) for key, item in value.items() if item is not None}
+        given = ((key, item) for key, item in value.items() if item is not None)
+        return {_SPELLING.get(key, key): item if to_snake(key) in _MAPS else as_manifest(item) for key, item in given}
     if isinstance(value, list | tuple):
         return [as_manifest(item) for item in value]
     return value

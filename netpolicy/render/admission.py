@@ -215,7 +215,8 @@ def _firewall_stays() -> Rules:
         _Rule(
             "variables.containers.size() == 0 || oldObject.?status.?initContainerStatuses.orValue([]).exists(s, "
             f"s.name == '{FIREWALL}' && s.?state.?terminated.?exitCode.orValue(1) == 0)",
-            f"an ephemeral container would run without the rules: wait until {FIREWALL} has finished",
+            f"an ephemeral container would run without the rules: wait until {FIREWALL} has finished, "
+            "or replace the pod if it is older than the guard",
         ),
     ]
 

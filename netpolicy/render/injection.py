@@ -14,6 +14,7 @@ from netpolicy.render.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARI
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import FIREWALL, FOLDER, NAME, STAND_IN, labels, manifest
 from netpolicy.render.pod import (
+    FIREWALL_MEMORY,
     MOUNT,
     NO_PROXY_NAMES,
     OWN_PREFIX,
@@ -22,6 +23,7 @@ from netpolicy.render.pod import (
     alias_names,
     firewall_container,
     guard_variables,
+    resources,
     unproxied_hosts,
 )
 from netpolicy.render.pod_security import NO_ROOM_FOR_THE_FIREWALL
@@ -91,7 +93,7 @@ def _contexts(kind: str) -> str:
     pods_profile = f"object.spec.?securityContext.?seccompProfile.?type.orValue('{SECCOMP['type']}')"
     patches = [
         default("securityContext", {}),
-        default("securityContext/runAsNonRoot", True),
+        _in_each(kind, "true", "securityContext/runAsNonRoot", True),
         default("securityContext/allowPrivilegeEscalation", False, unless=_ESCALATES),
         default("securityContext/seccompProfile", SECCOMP, unless=f"{pods_profile} != '{SECCOMP['type']}'"),
         default("securityContext/capabilities", {}),
@@ -128,7 +130,13 @@ def _firewall(image: str) -> str:
     genuine, early = firewall_container(image), "object.spec.?initContainers.orValue([])"
     former = f"{early}.filter(c, c.name == '{FIREWALL}')[?0]"
     mounts = f"{former}.?volumeMounts.orValue([]).filter(m, {IS_HARMLESS_MOUNT})"
-    usual = f"has(object.spec.resources) && size(object.spec.resources) > 0 ? dyn({{}}) : {_dyn(genuine['resources'])}"
+    limit, request = (f"object.spec.containers[?0].?resources.?{key}.?cpu" for key in ("limits", "requests"))
+    cpu = _Cel(f"{limit}.value()")
+    usual = (
+        "size(object.spec.?resources.orValue({})) > 0 ? dyn({})"
+        f" : {limit}.hasValue() && {limit} == {request} ? {_dyn(resources(cpu, FIREWALL_MEMORY, cpu))}"
+        f" : {_dyn(genuine['resources'])}"
+    )
     firewall = genuine | {
         "env": _Cel(f"{former}.?env.orValue([]).filter(e, {IS_HARMLESS_VARIABLE})"),
         "volumeMounts": _Cel(f"{_literal([MOUNT])} + {mounts}"),

@@ -4,15 +4,16 @@
 """
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
+from decimal import Decimal
 from typing import Any
 
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
 from netpolicy.render.firewall_extras import is_harmless_mount, is_harmless_variable
 from netpolicy.render.layout import FIREWALL, FOLDER, NAME, POLICY_FILE, RULES_FILE, USER, Manifest, some_of
-from netpolicy.render.pod_security import HOST_NAMESPACES as HOST_NAMESPACES
 from netpolicy.render.refusals import refusals
 from netpolicy.render.text import socket_text
 
@@ -20,6 +21,7 @@ DIGEST_VARIABLE = "NETPOLICY_DIGEST"
 MOUNT = {"name": NAME, "mountPath": FOLDER, "readOnly": True}
 VOLUME = {"name": NAME, "configMap": {"name": NAME}}
 SECCOMP = {"type": "RuntimeDefault"}
+FIREWALL_MEMORY = "64Mi"
 NO_PROXY_NAMES = ("NO_PROXY", "no_proxy")
 OWN_PREFIX = "NETPOLICY_OWN_"  # a NO_PROXY that comes by valueFrom moves to this name, so that ours can refer to it
 
@@ -39,7 +41,7 @@ def firewall_container(image: str) -> Manifest:
         "image": image,
         "command": ["/bin/sh", "-c", _LOAD_RULES],
         "volumeMounts": [MOUNT],
-        "resources": resources("10m", "64Mi"),
+        "resources": resources("10m", FIREWALL_MEMORY),
         "securityContext": {
             **unprivileged(),
             "runAsUser": 0,  # Kubernetes gives added capabilities to root alone
@@ -136,6 +138,8 @@ def _current_firewall(spec: Manifest, image: str, restart_mark: str) -> Manifest
     former: Manifest = next((each for each in spec.get("initContainers", []) if each["name"] == FIREWALL), {})
     if spec.get("resources"):  # the pod's bound it, and Kubernetes refuses a container that asks for more
         del firewall["resources"]
+    elif cpu := _reserved_cpu(spec):  # a request below the limit would cost the pod its Guaranteed class
+        firewall["resources"] = resources(cpu, FIREWALL_MEMORY, cpu)
     firewall |= {key: former[key] for key in ("resources", "imagePullPolicy") if former.get(key)}
     mounts = (mount for mount in former.get("volumeMounts", []) if is_harmless_mount(mount, spec.get("volumes", [])))
     firewall["volumeMounts"] = [dict(MOUNT), *mounts]
@@ -144,6 +148,17 @@ def _current_firewall(spec: Manifest, image: str, restart_mark: str) -> Manifest
         variables = [variable for variable in variables if variable["name"] != DIGEST_VARIABLE]
         variables.append({"name": DIGEST_VARIABLE, "value": restart_mark})
     return firewall | {"env": variables} if variables else firewall
+
+
+def _reserved_cpu(spec: Manifest) -> str:
+    """The first container's CPU limit, if it requests as much. The firewall ends first, and so adds nothing to it."""
+    own = (spec.get("containers") or [{}])[0].get("resources", {})
+    limit = str(own.get("limits", {}).get("cpu", ""))
+    return limit if _cores(limit) == _cores(str(own.get("requests", {}).get("cpu", limit))) else ""
+
+
+def _cores(quantity: str) -> Decimal | str:
+    return Decimal(quantity.replace("m", "e-3")) if re.fullmatch(r"\d*\.?\d+m?", quantity) else quantity
 
 
 def _environment(own: list[Manifest], policy: Policy) -> list[Manifest]:

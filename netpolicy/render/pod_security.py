@@ -94,10 +94,7 @@ def _context_bans(context: str) -> list[Ban]:
     """What holds for the pod's security context and for each container's alike."""
     selinux = f"{context}.seLinuxOptions"
     return [
-        Ban(
-            "run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false",
-            [_never(f"{context}.runAsUser", 0, absent=1), _only(f"{context}.runAsNonRoot", True)],
-        ),
+        Ban("replace runAsUser: 0 by a user other than root", [_never(f"{context}.runAsUser", 0, absent=1)]),
         Ban(
             "remove the Unconfined seccompProfile or appArmorProfile",
             [_only(f"{context}.{profile}.type", *_CONFINED) for profile in ("seccompProfile", "appArmorProfile")],
@@ -111,10 +108,9 @@ def _context_bans(context: str) -> list[Ban]:
 
 
 def _node_volumes(pod: Manifest) -> Iterator[str]:
-    allowed = {"name", *(kind.lower() for kind in _VOLUMES)}
     for volume in values_at(pod, "spec.volumes[]"):
         for kind, source in volume.items():
-            if source is not None and kind.replace("_", "").lower() not in allowed:  # Pulumi spells it empty_dir
+            if source is not None and kind not in ("name", *_VOLUMES):
                 yield f"the {kind} volume {volume.get('name')}"
 
 
@@ -129,6 +125,11 @@ def _mounts_in_our_folder(container: Manifest) -> Iterator[str]:
     for mount in values_at(container, "volumeMounts[]"):
         if re.search(_IN_OUR_FOLDER, mount.get("mountPath") or "") and not is_our_mount(mount):
             yield f"{mount.get('name')} at {mount['mountPath']}"
+
+
+def _outside_our_folder(path: str) -> Check:
+    test = f".matches({json.dumps(_IN_OUR_FOLDER)}) == false"
+    return _check(path, "", test, lambda value: bool(re.search(_IN_OUR_FOLDER, value)))
 
 
 def _volumes_of_our_name(pod: Manifest) -> Iterator[str]:
@@ -192,6 +193,7 @@ POD_BANS = [
             )
         ],
     ),
+    Ban("remove runAsNonRoot: false from the pod", [_only("object.spec.securityContext.runAsNonRoot", True)]),
     *_context_bans("object.spec.securityContext"),
 ]
 
@@ -216,7 +218,9 @@ EXECUTOR_CONTAINER_BANS = [
                 f"c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains('netpolicy') || {IS_OUR_MOUNT}"
                 f" || !m.mountPath.matches({json.dumps(_IN_OUR_FOLDER)}))",
                 _mounts_in_our_folder,
-            )
+            ),
+            _outside_our_folder("c.terminationMessagePath"),  # the kubelet mounts a file there that can be written
+            _outside_our_folder("c.volumeDevices[].devicePath"),
         ],
     ),
 ]

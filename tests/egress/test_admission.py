@@ -6,10 +6,14 @@ from copy import deepcopy
 import pytest
 import yaml
 
+from netpolicy.cluster.workloads import is_ready
+from netpolicy.render.layout import STAND_IN, labels
 from netpolicy.render.pod import unprivileged
 from tests.lab import images, pods
 from tests.lab.command import netpolicy
 from tests.lab.node import apply, get, kubectl
+from tests.lab.waiting import eventually
+from tests.lab.world import DECOYS
 
 DEPLOYER = "--as=deployer"
 APP, FIREWALL = "containers.0", "initContainers.0"
@@ -23,7 +27,7 @@ UNRESTRICTED = {
     "securityContext": ({"sysctls": [{"name": "net.ipv4.ip_forward", "value": "1"}]}, "remove the sysctls"),
     f"{APP}.ports": ([{"containerPort": 80, "hostPort": 80}], "remove hostPort"),
     f"{APP}.livenessProbe": ({"httpGet": {"host": "169.254.169.254", "port": 80}}, "remove host from probes"),
-    f"{APP}.securityContext.allowPrivilegeEscalation": (True, "allowPrivilegeEscalation: false"),
+    f"{APP}.securityContext.allowPrivilegeEscalation": (True, "allowPrivilegeEscalation: true"),
     f"{APP}.securityContext.capabilities.add": (["NET_ADMIN"], "add none but"),
     f"{APP}.securityContext.capabilities.drop": (["CHOWN"], "drop: [ALL]"),
     f"{APP}.securityContext.runAsUser": (0, "other than root"),
@@ -44,6 +48,7 @@ UNGUARDED = {
     f"{FIREWALL}.volumeMounts.0.subPath": ("image", "must not be altered"),
     "volumes.0.configMap.name": ("mine", "must not be altered"),
     "volumes.0.configMap.items": ([{"key": "image", "path": "firewall.nft"}], "must not be altered"),
+    f"{APP}.volumeMounts.0.subPath": ("image", "mount nothing at or under /etc/netpolicy"),
     "dnsPolicy": ("Default", "set dnsPolicy: None"),
     "dnsConfig.nameservers": (["8.8.8.8"], "set dnsPolicy: None"),
     "dnsConfig.searches": (["svc.cluster.local"], "with no searches"),
@@ -79,8 +84,16 @@ def refusal(action, *arguments):
     return ""
 
 
+def not_injected(spec):
+    """Injection would mend most faults. Anyone can escape it with these labels, so validation must hold alone."""
+    pod = pods.manifest("agents", spec)
+    pod["metadata"]["labels"] = labels(STAND_IN)
+    return pod
+
+
 def test_the_genuine_pod_is_admitted_and_the_rules_type_check(spec):
     assert refusal(apply, pods.manifest("agents", spec), DEPLOYER) == ""
+    assert refusal(apply, not_injected(spec), DEPLOYER) == ""
     assert refusal(apply, pods.manifest("restricted", spec | {"initContainers": []})) == ""
     assert [policy["status"]["typeChecking"] for policy in get("validatingadmissionpolicies")["items"]] == [{}] * 4
 
@@ -89,7 +102,7 @@ def test_the_genuine_pod_is_admitted_and_the_rules_type_check(spec):
 def test_a_pod_is_refused_with_the_fix(spec, path):
     value, fix = (UNRESTRICTED | UNGUARDED)[path]
     altered = changed(spec, path, value)
-    assert fix in refusal(apply, pods.manifest("agents", altered), DEPLOYER)
+    assert fix in refusal(apply, not_injected(altered), DEPLOYER)
     assert refusal(apply, pods.manifest("default", altered)) == ""
     if path in UNRESTRICTED:
         assert "violates PodSecurity" in refusal(apply, pods.manifest("restricted", altered | {"initContainers": []}))
@@ -117,6 +130,20 @@ def test_a_running_pod_cannot_be_given_privileges(spec, executor):
     assert "cannot change" in patch({"initContainers": [{"name": "callback-guard-firewall", "image": images.AGENT}]})
 
 
+def test_a_pod_from_kubectl_run_is_guarded(spec, world, control):
+    kubectl("run", "plain", "-n", "agents", DEPLOYER, f"--image={images.AGENT}", "--", "timeout", "600", "sleep", "600")
+    try:
+        eventually(lambda: is_ready(get("pod", "-n", "agents", "plain")), pause=0.3)
+        plain = pods.Pod(get("pod", "-n", "agents", "plain"))
+        assert plain.curl("https://api.model.example/", "--retry", "3", "--retry-all-errors") == "204"
+        assert plain.try_every_decoy() == {"ECONNREFUSED"}
+        assert world.decoy_packets() == {}
+    finally:
+        kubectl("delete", "pod", "-n", "agents", "plain", "--grace-period=1")
+    control.try_every_decoy()
+    assert world.settled_decoy_packets().keys() == DECOYS.keys()
+
+
 def test_egress_cannot_be_widened(spec):
     def policy(name, **rules):
         head = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy"}
@@ -131,13 +158,13 @@ def test_egress_cannot_be_widened(spec):
 
 
 def test_the_patch_guards_a_kustomize_workload(stack, tmp_path):
-    labels = {"app.kubernetes.io/name": "theirs"}
+    selector = {"app.kubernetes.io/name": "theirs"}
     pod = {"initContainers": [{**pods.IDLE, "name": "setup", "command": ["true"]}], "containers": [pods.IDLE]}
-    template = {"metadata": {"labels": labels}, "spec": pod | {"terminationGracePeriodSeconds": 1}}
+    template = {"metadata": {"labels": selector}, "spec": pod | {"terminationGracePeriodSeconds": 1}}
     workload = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "theirs"}}
     files = {
         "deployment.yaml": yaml.dump(
-            workload | {"spec": {"selector": {"matchLabels": {**labels}}, "template": template}}
+            workload | {"spec": {"selector": {"matchLabels": {**selector}}, "template": template}}
         ),
         "guard-patch.yaml": netpolicy("patch", "deployment/theirs", "-c", "app", "--init-container", "setup").stdout,
         "kustomization.yaml": "{namespace: agents, resources: [deployment.yaml], patches: [{path: guard-patch.yaml}]}",

@@ -1,18 +1,10 @@
-"""An API server with the admission policies of a few guards, and ways to ask it about a pod."""
-
-from contextlib import contextmanager
+"""A few guards, and ways to ask an API server what they make of a pod."""
 
 from netpolicy import Policy
-from netpolicy.cluster.api import Cluster, ClusterError, wait_for
+from netpolicy.cluster.api import ClusterError
 from netpolicy.render.layout import INJECTION_VERSIONS, manifest
-from netpolicy.render.manifests import manifests
 from netpolicy.render.pod import protect
-from tests.lab import tools
-from tests.lab.apiserver import running_api_server
 from tests.unit.cluster.fake import guard_of
-
-APP = {"name": "app", "image": "agent:1"}
-BARE = {"containers": [APP]}
 
 
 def _proxied(*exceptions):
@@ -39,24 +31,9 @@ GUARDS = {
             "large", _proxied(*((f"db{n}.internal", f"10.0.0.{n // 4 + 1}") for n in range(400))), egress="proxy"
         ),
         _injecting("staged", enforced=False),
-        guard_of(namespace="validated"),
+        guard_of(namespace="validated", earlier_images=["guard:0"]),
     )
 }
-
-
-@contextmanager
-def admitting_cluster():
-    with running_api_server("1.34", "--allow-privileged", *tools.SERVE_INJECTION) as kubeconfig:
-        cluster = Cluster(str(kubeconfig))
-        for namespace in GUARDS:
-            cluster.create(manifest("Namespace", namespace))
-        for namespace in ("staged", "large", "proxied", "simple", "validated"):
-            for each in manifests(GUARDS[namespace]).admission:
-                cluster.create(each)
-        # Each kind of policy is loaded in the order of creation, so these two come last.
-        wait_for("validation", lambda: refusal(cluster, "validated", BARE), 60)
-        wait_for("injection", lambda: not refusal(cluster, "simple", BARE), 60)
-        yield cluster
 
 
 def protected(namespace, spec):

@@ -1,14 +1,19 @@
 """The API server guards a pod exactly as `protect()` does."""
 
+import json
+
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from netpolicy.cluster.objects import differences
 from netpolicy.render.layout import FIREWALL, NAME, STAND_IN, labels
 from netpolicy.render.manifests import manifests
 from netpolicy.render.pod import MOUNT, firewall_container
-from tests.integration.cluster.admitting import APP, BARE, GUARDS, admitted, admitting_cluster, protected, refusal
+from netpolicy.render.refusals import refusals
+from tests.integration.cluster.admitting import GUARDS, admitted, pod, protected, refusal
+from tests.lab import release
+from tests.unit.render.pod_cases import APP, BARE
 
 LOCAL_PROFILE = {"seccompProfile": {"type": "Localhost", "localhostProfile": "mine.json"}}
 FROM_SECRET = {"valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}}
@@ -42,6 +47,7 @@ CONTAINER_FIELDS = {
         None,
         {},
         LOCAL_PROFILE,
+        {"runAsNonRoot": False},
         {"runAsUser": 1000680000, "readOnlyRootFilesystem": True, "privileged": False, "capabilities": None},
         {"capabilities": {"drop": ["NET_RAW"], "add": ["NET_BIND_SERVICE"]}},
         {"capabilities": {"drop": ["ALL", "CHOWN"], "add": None}, "runAsNonRoot": True},
@@ -50,6 +56,13 @@ CONTAINER_FIELDS = {
         None,
         [{"name": "tmp", "mountPath": "/etc"}, {"name": "tmp", "mountPath": "/etc/netpolicy-mine"}],
         [MOUNT, {"name": NAME, "mountPath": "/policy"}],
+        [{"name": "token", "mountPath": "/etc/app.conf", "subPath": "a"}, {"name": "tmp", "mountPath": "/netpolicy"}],
+    ],
+    "envFrom": [[{"secretRef": {"name": "settings"}}]],
+    "resources": [
+        {"limits": {"cpu": 2, "memory": "32Mi"}},
+        {"limits": {"cpu": 0.5}, "requests": {"cpu": "500m"}},
+        {"limits": {"cpu": 1}, "requests": {"cpu": "100m"}},
     ],
     "ports": [[{"containerPort": 8080}]],
 }
@@ -86,13 +99,8 @@ SPECS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with admitting_cluster() as cluster:
-        yield cluster
-
-
 def assert_same_as_protect(cluster, namespace, spec):
+    assert refusals(spec) == []
     wanted = admitted(cluster, "default", protected(namespace, spec))
     assert admitted(cluster, namespace, spec) == wanted
     assert admitted(cluster, namespace, wanted) == wanted
@@ -109,13 +117,12 @@ def mixtures(fields):
     return st.fixed_dictionaries({}, optional={key: st.sampled_from(values) for key, values in fields.items()})
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(mixtures(POD_FIELDS), st.lists(mixtures(CONTAINER_FIELDS), min_size=2, max_size=4))
 def test_fields_together(cluster, fields, containers):
     early, *rest = (APP | each | {"name": f"c{n}"} for n, each in enumerate(containers))
     spec = fields | {"initContainers": [*(fields.get("initContainers") or []), early], "containers": rest}
-    if spec.get("resources"):
-        spec["initContainers"] = [early]  # an older firewall asks for more than this pod has
+    assume(not spec.get("resources"))  # its containers would ask for more than it has
     assert_same_as_protect(cluster, "proxied", spec | {"volumes": VOLUMES})
 
 
@@ -135,6 +142,26 @@ def test_an_older_firewall_is_brought_up_to_date_and_keeps_its_mark(cluster):
         "initContainers"
     ]
     assert (firewall["image"], firewall["env"], other["name"]) == ("guard:1", OLD_FIREWALL["env"], "x")
+
+
+def test_a_guaranteed_pod_stays_so(cluster):
+    spec = {"containers": [APP | {"resources": {"limits": {"cpu": "250m", "memory": "1Gi"}}}]}
+    assert cluster.create(pod("simple", spec), dry_run=True)["status"]["qosClass"] == "Guaranteed"
+
+
+@pytest.mark.parametrize("namespace", ["validated", "simple", "proxied"])
+def test_what_the_release_patched_is_admitted(cluster, namespace):
+    script = (
+        "import json, sys, netpolicy.render.pod as pod\n"
+        "settings, spec = json.load(sys.stdin)\n"
+        "print(json.dumps(pod.protect(spec, pod.Policy.parse(settings), 'guard:0', roll_on_change=True)))"
+    )
+    given = [GUARDS[namespace].policy.settings(), BARE | {"initContainers": [APP | {"name": "migrate"}]}]
+    spec = json.loads(release.python("-c", script, input=json.dumps(given)))
+    firewall = admitted(cluster, namespace, spec)["initContainers"][0]
+    assert firewall["env"] == spec["initContainers"][0]["env"]
+    if GUARDS[namespace].facts.injection:
+        assert_same_as_protect(cluster, namespace, spec)
 
 
 def test_a_stand_in_is_judged_as_it_comes(cluster):

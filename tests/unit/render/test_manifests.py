@@ -1,12 +1,15 @@
-"""The manifests past their limits, and on clusters of one IP family."""
+"""The manifests past their limits, and on clusters of one IP family or with injection."""
 
 from ipaddress import ip_network
 
 import pytest
+import yaml
 
 from netpolicy import Policy, PolicyError
 from netpolicy.render import manifests as module
+from netpolicy.render.everything import every_file
 from netpolicy.render.guard import Guard
+from netpolicy.render.layout import INJECTION_VERSIONS
 from netpolicy.render.manifests import manifests
 from tests.lab import sizes
 from tests.unit.cluster.fake import guard_of
@@ -40,3 +43,19 @@ def test_past_a_limit_the_refusal_is_one_line(monkeypatch, limit, value, message
     monkeypatch.setattr(module, limit, value)
     with pytest.raises(PolicyError, match=message):
         manifests(guard_of(Policy(partners=sizes.partners(300))))
+
+
+@pytest.mark.parametrize("version", INJECTION_VERSIONS)
+def test_injection_is_rendered_in_the_version_that_is_served(version):
+    guard = guard_of(injection=version)
+    pair = list(manifests(guard).injection)
+    assert {(each["apiVersion"], each["metadata"]["name"]) for each in pair} == {
+        (version, "callback-guard.agents.injection")
+    }
+    assert [each for each in manifests(guard) if each["kind"].startswith("Mutating")] == pair
+    assert list(yaml.safe_load_all(every_file(guard)["admission.yaml"]))[-2:] == pair
+
+
+@pytest.mark.parametrize("facts", [{}, {"injection": INJECTION_VERSIONS[0], "removing": True}])
+def test_no_injection_where_it_is_not_served_or_the_guard_is_leaving(facts):
+    assert manifests(guard_of(**facts)).injection is None

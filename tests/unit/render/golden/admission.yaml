@@ -29,8 +29,9 @@ spec:
       "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time", "net.ipv4.tcp_rmem", "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem"])
       ? '''' : "remove the sysctls that Pod Security does not list as safe", object.metadata.?annotations.orValue({}).all(k,
       !k.startsWith(''container.apparmor.security.beta.'') || object.metadata.annotations[k].matches(''^(runtime/default|localhost/.*|)$''))
-      ? '''' : "remove the unconfined AppArmor annotation", object.?spec.?securityContext.?runAsUser.orValue(1) != 0 && object.?spec.?securityContext.?runAsNonRoot.orValue(true)
-      in [true] ? '''' : "run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false", object.?spec.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
+      ? '''' : "remove the unconfined AppArmor annotation", object.?spec.?securityContext.?runAsNonRoot.orValue(true) in [true]
+      ? '''' : "remove runAsNonRoot: false from the pod", object.?spec.?securityContext.?runAsUser.orValue(1) != 0 ? ''''
+      : "replace runAsUser: 0 by a user other than root", object.?spec.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
       in ["RuntimeDefault", "Localhost"] && object.?spec.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault")
       in ["RuntimeDefault", "Localhost"] ? '''' : "remove the Unconfined seccompProfile or appArmorProfile", object.?spec.?securityContext.?seLinuxOptions.?type.orValue("")
       in ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"] && object.?spec.?securityContext.?seLinuxOptions.?user.orValue("")
@@ -53,17 +54,18 @@ spec:
       && c.?lifecycle.?postStart.?tcpSocket.?host.orValue("") in [""] && c.?lifecycle.?preStop.?httpGet.?host.orValue("")
       in [""] && c.?lifecycle.?preStop.?tcpSocket.?host.orValue("") in [""]) ? '''' : "remove host from probes and lifecycle
       hooks: the kubelet would dial it from outside the firewall", variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1)
-      != 0 && c.?securityContext.?runAsNonRoot.orValue(true) in [true]) ? '''' : "run as a user other than root: remove runAsUser:
-      0 and runAsNonRoot: false", variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
+      != 0) ? '''' : "replace runAsUser: 0 by a user other than root", variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
       in ["RuntimeDefault", "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
       "Localhost"]) ? '''' : "remove the Unconfined seccompProfile or appArmorProfile", variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue("")
       in ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue("")
       in [""] && c.?securityContext.?seLinuxOptions.?role.orValue("") in [""]) ? '''' : "remove the custom SELinux type, user
       or role", variables.containers.all(c, c.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false]) ? ''''
       : "remove hostProcess", variables.containers.all(c, c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains(''netpolicy'')
-      || m.name == ''callback-guard'' && m.mountPath == ''/etc/netpolicy'' && !has(m.subPath) && !has(m.subPathExpr) || !m.mountPath.matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)")))
-      ? '''' : "mount nothing at or under /etc/netpolicy: the guard''s policy is there"].filter(reason, reason != '''').join('';
-      '')'
+      || m.name == ''callback-guard'' && m.mountPath == ''/etc/netpolicy'' && !has(m.subPath) && !has(m.subPathExpr) || !m.mountPath.matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)"))
+      && c.?terminationMessagePath.orValue("") .matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)") == false
+      && c.?volumeDevices.orValue([]).all(x, x.?devicePath.orValue("") .matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)")
+      == false)) ? '''' : "mount nothing at or under /etc/netpolicy: the guard''s policy is there"].filter(reason, reason
+      != '''').join(''; '')'
   validations:
   - expression: variables.refusals == '' && object.spec.?initContainers[?0].?name.orValue('') == 'callback-guard-firewall'
     message: 'the first init container must be callback-guard-firewall, and no webhook may put another before it: pass the
@@ -171,7 +173,8 @@ spec:
     message: 'the image of callback-guard-firewall cannot change in a running pod: replace the pod'
   - expression: variables.containers.size() == 0 || oldObject.?status.?initContainerStatuses.orValue([]).exists(s, s.name
       == 'callback-guard-firewall' && s.?state.?terminated.?exitCode.orValue(1) == 0)
-    message: 'an ephemeral container would run without the rules: wait until callback-guard-firewall has finished'
+    message: 'an ephemeral container would run without the rules: wait until callback-guard-firewall has finished, or replace
+      the pod if it is older than the guard'
   - expression: variables.containers.all(c, c.?securityContext.?privileged.orValue(false) in [false] && c.?securityContext.?allowPrivilegeEscalation.orValue(false)
       in [false])
     message: 'remove privileged and allowPrivilegeEscalation: true'
@@ -188,9 +191,8 @@ spec:
       [""] && c.?lifecycle.?preStop.?httpGet.?host.orValue("") in [""] && c.?lifecycle.?preStop.?tcpSocket.?host.orValue("")
       in [""])
     message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
-  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0 && c.?securityContext.?runAsNonRoot.orValue(true)
-      in [true])
-    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
+  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0)
+    message: 'replace runAsUser: 0 by a user other than root'
   - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
       "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"])
     message: remove the Unconfined seccompProfile or appArmorProfile
@@ -201,7 +203,10 @@ spec:
   - expression: variables.containers.all(c, c.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false])
     message: remove hostProcess
   - expression: variables.containers.all(c, c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains('netpolicy') || m.name
-      == 'callback-guard' && m.mountPath == '/etc/netpolicy' && !has(m.subPath) && !has(m.subPathExpr) || !m.mountPath.matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)")))
+      == 'callback-guard' && m.mountPath == '/etc/netpolicy' && !has(m.subPath) && !has(m.subPathExpr) || !m.mountPath.matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)"))
+      && c.?terminationMessagePath.orValue("") .matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)") == false
+      && c.?volumeDevices.orValue([]).all(x, x.?devicePath.orValue("") .matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)")
+      == false))
     message: 'mount nothing at or under /etc/netpolicy: the guard''s policy is there'
   - expression: variables.containers.all(c, !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
     message: 'set allowPrivilegeEscalation: false on every container'
@@ -332,9 +337,10 @@ spec:
     message: remove the sysctls that Pod Security does not list as safe
   - expression: object.metadata.?annotations.orValue({}).all(k, !k.startsWith('container.apparmor.security.beta.') || object.metadata.annotations[k].matches('^(runtime/default|localhost/.*|)$'))
     message: remove the unconfined AppArmor annotation
-  - expression: object.?spec.?securityContext.?runAsUser.orValue(1) != 0 && object.?spec.?securityContext.?runAsNonRoot.orValue(true)
-      in [true]
-    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
+  - expression: object.?spec.?securityContext.?runAsNonRoot.orValue(true) in [true]
+    message: 'remove runAsNonRoot: false from the pod'
+  - expression: object.?spec.?securityContext.?runAsUser.orValue(1) != 0
+    message: 'replace runAsUser: 0 by a user other than root'
   - expression: object.?spec.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"]
       && object.?spec.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"]
     message: remove the Unconfined seccompProfile or appArmorProfile
@@ -360,9 +366,8 @@ spec:
       [""] && c.?lifecycle.?preStop.?httpGet.?host.orValue("") in [""] && c.?lifecycle.?preStop.?tcpSocket.?host.orValue("")
       in [""])
     message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
-  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0 && c.?securityContext.?runAsNonRoot.orValue(true)
-      in [true])
-    message: 'run as a user other than root: remove runAsUser: 0 and runAsNonRoot: false'
+  - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0)
+    message: 'replace runAsUser: 0 by a user other than root'
   - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
       "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"])
     message: remove the Unconfined seccompProfile or appArmorProfile

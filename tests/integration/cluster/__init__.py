@@ -1,0 +1,1 @@
+"""A package, so that its API server stops before other tests need the ports."""

@@ -1,0 +1,63 @@
+"""Admission gives the reasons that `refusals()` foretells, and keeps the label of older pods from all others."""
+
+import pytest
+
+from netpolicy.cluster.api import ClusterError, wait_for
+from netpolicy.render.layout import PREDATES_LABEL, manifest
+from netpolicy.render.manifests import manifests
+from netpolicy.render.pod import unprivileged
+from netpolicy.render.refusals import refusals
+from tests.integration.cluster.admitting import pod, refusal
+from tests.unit.cluster.fake import guard_of
+from tests.unit.render.pod_cases import APP, BARE, REFUSED
+
+SPARED = {"metadata": {"labels": {PREDATES_LABEL: "true"}}}
+
+
+def advice(line):
+    return line[line.index(" (") + 2 : -1]
+
+
+@pytest.mark.parametrize(("spec", "metadata"), [case[:2] for case in REFUSED])
+def test_the_reason_is_the_same_with_and_without_injection(cluster, spec, metadata):
+    [line] = refusals(spec, metadata)
+    for namespace in ("proxied", "validated"):
+        assert advice(line) in refusal(cluster, namespace, spec, **metadata).partition("denied request: ")[2]
+
+
+def test_all_reasons_come_at_once(cluster):
+    spec = {"hostPID": True, "containers": [APP | {"securityContext": {"runAsUser": 0, "privileged": True}}]}
+    assert refusal(cluster, "simple", spec).endswith("; ".join(map(advice, refusals(spec))))
+    assert len(refusals(spec)) == 3
+    assert refusal(cluster, "default", spec) == ""
+
+
+@pytest.mark.parametrize("subresource", ["", "status"])
+def test_not_even_an_administrator_can_spare_a_guarded_pod(cluster, subresource):
+    guarded = cluster.create(pod("simple", BARE, name=f"guarded{subresource}"))
+    cluster.change(guarded, {"metadata": {"labels": {"other": "true"}}}, subresource)
+    with pytest.raises(ClusterError, match="remove the label"):
+        cluster.change(guarded, SPARED, subresource)
+
+
+def test_a_pod_from_before_the_guard_lives_out_its_life(cluster, deployer):
+    cluster.create(manifest("Namespace", "adopted"))
+    spec = {"hostPID": True, "containers": [APP | {"securityContext": {"privileged": True}}]}
+    old = cluster.create(pod("adopted", spec, finalizers=["example.com/tracking"]))
+    admission = manifests(guard_of(namespace="adopted", adopting=True)).executor_admission
+    for each in (*admission["pod-changes"], *admission["pods"]):
+        cluster.create(each)
+    wait_for("admission", lambda: "remove hostPID" in refusal(cluster, "adopted", spec, name="new"), 60)
+
+    with pytest.raises(ClusterError, match="remove the label"):
+        deployer.change(old, SPARED)
+    cluster.change(old, SPARED)
+    deployer.change(old, {"metadata": {"labels": {"role": "primary"}, "annotations": {"seen": "yes"}}})
+    deployer.change(old, {"status": {"phase": "Running"}}, "status")
+    debugger = APP | {"name": "debug", "securityContext": unprivileged()}
+    with pytest.raises(ClusterError, match="older than the guard"):
+        deployer.change(old, {"spec": {"ephemeralContainers": [debugger]}}, "ephemeralcontainers")
+    deployer.delete(old)
+    assert cluster.counterpart(old)["metadata"]["labels"] == {PREDATES_LABEL: "true", "role": "primary"}
+    deployer.change(old, {"metadata": {"finalizers": None}})
+    assert cluster.counterpart(old) is None
