@@ -13,10 +13,13 @@ def survey(
     namespace: Annotated[
         str, typer.Option("--namespace", "-n", help="The namespace to be guarded.")
     ] = DEFAULT_NAMESPACE,
-    seconds: Annotated[int, typer.Option(min=0, max=86400, metavar="N", help="How long to watch. Default: 60.")] = 60,
+    seconds: Annotated[int, typer.Option(min=0, max=86400, metavar="N", help="How long to watch.")] = 60,
     policy: PolicyFile = None,
     image: Annotated[
-        str | None, typer.Option(help="An image with a shell, such as the guard's, to watch the pods that have none.")
+        str | None,
+        typer.Option(
+            "--image", metavar="IMAGE", help="An image with a shell, such as the guard's, for pods with none."
+        ),
     ] = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,

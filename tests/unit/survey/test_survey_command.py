@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from infra.config import parse_stack_config
 from netpolicy.cluster import api
 from netpolicy.cluster.api import ClusterError
 from netpolicy.render.layout import POD_SECURITY_LABEL, PREDATES_LABEL, manifest
@@ -131,6 +132,8 @@ def test_the_exception_that_is_printed_opens_the_flow(cluster, survey, netpolicy
     report = survey()
     assert (report["ok"], report["exceptions"]) == (False, [entry | {"reason": "Used by Pod agent, Pod worker"}])
     assert survey(exceptions=report["exceptions"])["ok"]
+    stack = {"guard:image": "guard:1", "guard:exceptions": json.dumps(report["exceptions"])}
+    assert [peer.port for peer in parse_stack_config("guard", stack).exceptions] == [entry["port"]]
 
     text = netpolicy("survey", "--seconds", 0)[1]
     Path("pasted.yaml").write_text(text[text.index("exceptions:\n") :].partition("\n\n")[0])
