@@ -91,8 +91,10 @@ def _read(text: str, line: int) -> tuple[list[Any], bool]:
     try:
         return _YamlReader(text).documents(), False
     except yaml.MarkedYAMLError as error:
-        line += error.problem_mark.line if error.problem_mark else 0
-        raise ManifestError(f"line {line + 1} is not YAML or JSON: {error.problem}") from None
+        row, column = (mark.line, mark.column) if (mark := error.problem_mark) else (0, 0)
+        culprit = "".join(text.splitlines()[row : row + 1])[column : column + 1]  # no more, since it may be a Secret
+        problem = f"{error.problem}, at {culprit!r} in column {column + 1}" if culprit else error.problem
+        raise ManifestError(f"line {line + row + 1} is not YAML or JSON: {problem}") from None
     except yaml.reader.ReaderError as error:
         line += text.encode()[: error.position].count(b"\n")
         raise ManifestError(f"line {line + 1} is not YAML or JSON: {error.reason}") from None

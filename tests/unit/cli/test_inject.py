@@ -110,6 +110,7 @@ def test_every_workload_that_cannot_be_guarded_is_named_and_nothing_is_written(i
     ("given", "message"),
     [
         (f"{SETTINGS}---\na:\n\tb: 1\n", "line 7 is not YAML or JSON"),
+        ("a:\n\tb: 1\n", r"at '\t' in column 1"),
         ("name: {{ .Values.name }}", "a template that was not rendered"),
         ("a: *b", "the alias *b has no anchor"),
         ("a: \0", "line 1 is not YAML or JSON"),
