@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shlex
 
 import pytest
@@ -99,7 +100,8 @@ def test_the_console_shows_what_is_printed(netpolicy, monkeypatch):
 
 def test_commands_take_the_options_that_are_shown(monkeypatch):
     monkeypatch.setenv("NETPOLICY_CALLBACK_URL", URL)
-    lines = [shlex.split(line, comments=True) for block in everywhere("sh") for line in block.splitlines()]
-    ours = [words[1:] for words in lines if words and words[0].endswith("netpolicy")]
+    script = re.sub(r" [<>] \S+", "", "".join(everywhere("sh"))).replace(" | netpolicy", "\nnetpolicy")
+    lines = [shlex.split(line, comments=True) for line in script.splitlines()]
+    ours = [words[1 : [*words, "|"].index("|")] for words in lines if words and words[0].endswith("netpolicy")]
     commands = typer.main.get_command(app).commands
     assert {commands[name].make_context(name, arguments).info_name for name, *arguments in ours} >= {"init", "verify"}
