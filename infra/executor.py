@@ -11,7 +11,9 @@ from infra.guard import EgressGuard
 from infra.ownership import require_ours
 from infra.plan import Plan
 from infra.resources import NO_WAITING
+from infra.revisions import REVISION, revision
 from netpolicy.cluster.api import Cluster
+from netpolicy.render.layout import Manifest
 from netpolicy.render.servers import WITHOUT_A_GAP
 
 
@@ -22,9 +24,12 @@ class Executor(pulumi.ComponentResource):
         """With `outlives_guard`, `pulumi destroy` leaves it running."""
         super().__init__("a2a-callback-guard:index:Executor", name)
 
+        live: dict[str, Manifest | None] = {}
+
         def require_free_names(cluster: Cluster, plan: Plan) -> None:
             for kind in ("Deployment", "Service"):
-                require_ours(cluster.get(kind, name, plan.facts.namespace), installed=plan.installed)
+                live[kind] = cluster.get(kind, name, plan.facts.namespace)
+                require_ours(live[kind], installed=plan.installed)
 
         guard.before_any_change(require_free_names)
         child = pulumi.ResourceOptions(parent=self, retain_on_delete=outlives_guard)
@@ -53,9 +58,9 @@ class Executor(pulumi.ComponentResource):
                 "spec": guard.protect(pulumi.Output.secret(pod) if holds_secrets else pod),
             },
         }
-        self.deployment = Deployment(
-            name, child, metadata={**metadata, "annotations": NO_WAITING["Deployment"]}, spec=spec
-        )
+        revised = pulumi.Output.from_input(spec).apply(lambda known: revision(known, live.get("Deployment")))
+        annotations = {**NO_WAITING["Deployment"], REVISION: revised}
+        self.deployment = Deployment(name, child, metadata={**metadata, "annotations": annotations}, spec=spec)
         Service(
             name,
             child.merge(pulumi.ResourceOptions(depends_on=self.deployment)),

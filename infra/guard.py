@@ -21,6 +21,7 @@ from netpolicy.render import layout
 from netpolicy.render.guard import egress_of, require_intent
 from netpolicy.render.pod import protect, with_host_aliases
 from netpolicy.render.server_options import ServerOptions
+from netpolicy.verify.drift import ALL_UNDER_THE_GUARD
 from netpolicy.verify.path import approved_url
 from netpolicy.verify.pods import verify_cluster
 
@@ -116,10 +117,14 @@ class EgressGuard(pulumi.ComponentResource):
         async def verified(values: list[Any]) -> None:
             url = values[0]
             with operator_errors():
-                report = await self._update.on_cluster(lambda it: verify_cluster(it, self._request.namespace, url))
-            if report and not report.ok:
+                report = await self._update.steps.on_cluster(
+                    lambda it: verify_cluster(it, self._request.namespace, url)
+                )
+            if report and [each.name for each in report.failures] == [ALL_UNDER_THE_GUARD]:
+                pulumi.log.warn(report.failures[0].detail, self)  # the next step is the operator's
+            elif report and not report.ok:
                 raise pulumi.RunError("\n".join([report.summary, *map(str, report.failures), *report.notes]))
-            if report:
+            elif report:
                 pulumi.log.info("\n".join([report.summary, *report.notes]), self)
 
         # Pulumi awaits it before the program ends.
@@ -139,7 +144,7 @@ class EgressGuard(pulumi.ComponentResource):
 
         async def waited(values: list[Any]) -> None:
             with operator_errors():
-                await self._update.on_cluster(lambda cluster: wait(cluster, values[1:]))
+                await self._update.steps.on_cluster(lambda cluster: wait(cluster, values[1:]))
 
         return pulumi.Output.all(self._finished, *(deployment.metadata for deployment in deployments)).apply(waited)
 

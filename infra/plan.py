@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Self
 
-from infra.ownership import Standing, has_only_our_label, refusal, require_ours, standing_of
+from infra.ownership import Standing, has_only_our_label, label_managers, refusal, require_ours, standing_of
 from netpolicy import Policy, PolicyError
+from netpolicy.cluster.adoption import is_enforced
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.deployed import find_deployed
 from netpolicy.cluster.occupants import Occupants, occupants_of
@@ -61,6 +62,7 @@ class Plan:
     previous: Deployed | None = None
     occupants: Occupants = field(default_factory=Occupants)
     clients_follow: Callable[[], bool] = lambda: True
+    was_in_force: bool = False
 
     @cached_property
     def guard(self) -> Guard:
@@ -84,6 +86,16 @@ class Plan:
     @property
     def moves_the_way_out(self) -> bool:
         return self.previous is not None and self.previous.guard.path != self.guard.path
+
+    @property
+    def comes_into_force(self) -> bool:
+        return self.facts.in_force and not self.was_in_force
+
+    @property
+    def labels_early(self) -> bool:
+        """The executors' Pod Security label is coming off, or is there already and only changes hands."""
+        live = self.namespaces.get("executors")
+        return self.facts.removing or bool(live and label_managers(live))
 
     def but(self, **found: object) -> Self:
         """The plan with facts that only came out on the way."""
@@ -113,7 +125,9 @@ def make_plan(cluster: Cluster, request: Request, image: str | None) -> Plan:
         cluster, asked, previous, occupants, keep_images=request.keep_images, inject=request.inject
     ).but(owns_namespace=request.create_namespace or standings["executors"] in (Standing.OURS, Standing.UNMARKED))
     clients_follow = cache(lambda: all(follows_its_file(cluster, pod) for pod in occupants.restartable.values()))
-    plan = Plan(request.intent, facts, standings, live, previous, occupants, clients_follow)
+    plan = Plan(
+        request.intent, facts, standings, live, previous, occupants, clients_follow, is_enforced(cluster, namespace)
+    )
     rendered = plan.manifests  # refuses what is too large
     if not plan.installed:
         for each in (rendered.pod_config, *rendered.network_policies.values()):

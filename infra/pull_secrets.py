@@ -1,14 +1,21 @@
 """Pull secrets for the guard's image. Pods of both namespaces run it, and a pod can use only its own namespace's."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import pulumi
+
+from infra.ownership import require_ours
+from infra.resources import resource
+from infra.steps import Steps
 from netpolicy import PolicyError
-from netpolicy.cluster.api import Cluster, wait_for
-from netpolicy.render.layout import Manifest, manifest, servers_namespace
+from netpolicy.cluster.api import wait_for
+from netpolicy.render.layout import labels, manifest, servers_namespace
 
 _REFERENCE = re.compile(r"(?:([a-z0-9-]+)/)?([a-z0-9.-]+)")
 _TYPES = ("kubernetes.io/dockerconfigjson", "kubernetes.io/dockercfg")
+_SECONDS_TO_APPEAR = 30
 
 
 def origins(references: Sequence[str], namespace: str) -> dict[str, str]:
@@ -21,18 +28,26 @@ def origins(references: Sequence[str], namespace: str) -> dict[str, str]:
     return found
 
 
-def copies(cluster: Cluster | None, wanted: Mapping[str, str], namespace: str, seconds: float) -> Iterator[Manifest]:
-    """What the two namespaces lack. It waits for an original, which another resource of the program may be making."""
+async def copy(steps: Steps, wanted: Mapping[str, str], namespace: str) -> None:
+    """Into each of the two namespaces that lacks the original. Every update renews the copies."""
     for name, origin in wanted.items():
-        body = _original(cluster, name, origin, seconds) if cluster else {"type": _TYPES[0], "data": {}}
-        for home in (namespace, servers_namespace(namespace)):
-            if home != origin:
-                yield manifest("Secret", name, home, type=body["type"], data=body["data"])
+        original = await _original(steps, name, origin)
+        for home in sorted({namespace, servers_namespace(namespace)} - {origin}):
+            rendered = manifest("Secret", name, home, labels("pull-secret"), **original)
+            live = await steps.live(rendered)
+            is_a_copy = bool(live and labels("pull-secret").items() <= live["metadata"].get("labels", {}).items())
+            require_ours(live, installed=is_a_copy)
+            await steps.add([resource(f"{steps.prefix}-{home}-{name}", rendered, steps.options())])
 
 
-def _original(cluster: Cluster, name: str, origin: str, seconds: float) -> Manifest:
+async def _original(steps: Steps, name: str, origin: str) -> dict[str, Any]:
+    """Its type and data. Another resource of the program may be making it, so a preview does without it."""
     what = f"the Secret {origin}/{name} of image_pull_secrets"
-    secret = wait_for(what, lambda: cluster.get("Secret", name, origin), seconds)
+    await steps.on_cluster(
+        lambda cluster: wait_for(what, lambda: cluster.get("Secret", name, origin), _SECONDS_TO_APPEAR)
+    )
+    if not (secret := await steps.live(manifest("Secret", name, origin))):
+        return {}
     if secret["type"] not in _TYPES:
         raise PolicyError(f"image_pull_secrets: {origin}/{name} has the type {secret['type']}, not {_TYPES[0]}")
-    return secret
+    return {"type": secret["type"], "data": pulumi.Output.secret(secret["data"])}

@@ -1,20 +1,20 @@
 """Manifests as Pulumi resources. Their types and names are those of every released version, and must stay."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from copy import deepcopy
 from typing import Any
 
 import pulumi
 import pulumi_kubernetes as k8s
 
-from netpolicy.render.layout import Manifest
+from infra.revisions import REVISION, revision
+from netpolicy.render.layout import INJECTION_VERSIONS, Manifest
 from netpolicy.render.servers import ServerObjects, mounted_config
 
 NO_WAITING = {
-    # Pulumi records a Deployment at once, and we wait for its pods ourselves. Were Pulumi interrupted while it waits,
-    # its state would keep the old object, and a rollback would see nothing to undo. Unlike skipAwait, this condition
-    # that always holds still lets Pulumi wait for a deletion.
+    # We wait for a Deployment's pods ourselves. Unlike skipAwait, this condition that always holds still lets Pulumi
+    # wait for a deletion.
     "Deployment": {"pulumi.com/waitFor": "jsonpath={.metadata.uid}"},
     "Service": {"pulumi.com/skipAwait": "true"},  # it comes before its pods
 }
@@ -26,11 +26,12 @@ _TYPES: dict[str, Any] = {
     "Deployment": k8s.apps.v1.Deployment,
     "NetworkPolicy": k8s.networking.v1.NetworkPolicy,
     "PodDisruptionBudget": k8s.policy.v1.PodDisruptionBudget,
+    "Secret": k8s.core.v1.Secret,
     "Service": k8s.core.v1.Service,
     "ValidatingAdmissionPolicy": k8s.admissionregistration.v1.ValidatingAdmissionPolicy,
     "ValidatingAdmissionPolicyBinding": k8s.admissionregistration.v1.ValidatingAdmissionPolicyBinding,
 }
-_ARGUMENTS = {"spec": "spec", "data": "data", "binaryData": "binary_data", "immutable": "immutable"}
+_ARGUMENTS = {"spec": "spec", "data": "data", "binaryData": "binary_data", "immutable": "immutable", "type": "type"}
 
 
 def resource(name: str, rendered: Manifest, opts: pulumi.ResourceOptions, *, known: bool = True) -> Any:
@@ -42,7 +43,21 @@ def resource(name: str, rendered: Manifest, opts: pulumi.ResourceOptions, *, kno
     body = {
         argument: rendered[key] if known else pulumi.UNKNOWN for key, argument in _ARGUMENTS.items() if key in rendered
     }
-    return _TYPES[kind](name, opts, metadata=metadata, **body)
+    if kind in _TYPES:
+        return _TYPES[kind](name, opts, metadata=metadata, **body)
+    # Injection, which is newer than the provider. Its API version changes as the cluster is upgraded.
+    others = (version for version in INJECTION_VERSIONS if version != rendered["apiVersion"])
+    opts = opts.merge(pulumi.ResourceOptions(aliases=[pulumi.Alias(type_=f"kubernetes:{v}:{kind}") for v in others]))
+    return k8s.apiextensions.CustomResource(name, rendered["apiVersion"], kind, metadata=metadata, opts=opts, **body)
+
+
+def revised(name: str, rendered: Manifest, live: Manifest | None, opts: pulumi.ResourceOptions, *, known: bool) -> Any:
+    """With its revision. Pulumi cannot update an object that has been deleted, so that alone is no change."""
+    annotations = rendered["metadata"].get("annotations", {}) | {REVISION: revision(rendered["spec"], live)}
+    if not live:
+        opts = opts.merge(pulumi.ResourceOptions(ignore_changes=[f'metadata.annotations["{REVISION}"]']))
+    metadata = rendered["metadata"] | {"annotations": annotations}
+    return resource(name, rendered | {"metadata": metadata}, opts, known=known)
 
 
 def service(name: str, rendered: Manifest, opts: pulumi.ResourceOptions, *, has_address: bool) -> k8s.core.v1.Service:
@@ -67,7 +82,13 @@ class GuardServer(pulumi.ComponentResource):
         self._child_name = name
 
     async def deploy(
-        self, server: ServerObjects, after: Sequence[pulumi.Resource], *, config_known: bool, image_known: bool
+        self,
+        server: ServerObjects,
+        after: Sequence[pulumi.Resource],
+        live: Callable[[Manifest], Awaitable[Manifest | None]],
+        *,
+        config_known: bool,
+        image_known: bool,
     ) -> tuple[Manifest, list[pulumi.Resource]]:
         """Gives the Deployment as it now is, and the resources."""
         name, opts = self._child_name, pulumi.ResourceOptions(parent=self, depends_on=after)
@@ -78,7 +99,11 @@ class GuardServer(pulumi.ComponentResource):
         mounted_config(deployment["spec"]["template"]["spec"])["name"] = config_name = await value(config.metadata.name)
         with_config = opts.merge(pulumi.ResourceOptions(depends_on=[config]))
         known = config_known and image_known and config_name is not None
-        made = [config, resource(name, deployment, with_config, known=known), resource(name, server.budget, opts)]
+        made = [
+            config,
+            revised(name, deployment, await live(deployment), with_config, known=known),
+            resource(name, server.budget, opts),
+        ]
         self.register_outputs({})
         return deployment, made
 

@@ -12,30 +12,25 @@ serves the pods and workloads from before it. A preview goes through the same st
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
 
 import pulumi
 from pulumi_kubernetes.core.v1 import Namespace
 
-from infra import resources
+from infra import pull_secrets, resources
 from infra.namespaces import Namespaces
-from infra.ownership import label_managers
 from infra.plan import Plan, Request, make_plan, plan_without_a_cluster
-from infra.resources import GuardServer, done, resource, value
+from infra.resources import GuardServer, value
+from infra.steps import Steps, require_live
+from infra.switch import SWITCHED, Switch
+from netpolicy.cluster.adoption import workloads_at_risk
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.cluster.deployed import write_pod_config
-from netpolicy.cluster.objects import differences
 from netpolicy.cluster.workloads import wait_for_rollout
-from netpolicy.render.admission import Admission
-from netpolicy.render.layout import NAME, RESOLVER, RULES_FILE, Manifest, manifest, some_of
+from netpolicy.render.layout import RULES_FILE, Manifest, manifest
 from netpolicy.render.servers import mounted_config
 from netpolicy.verify.notes import notes_on_what_stays
 from netpolicy.verify.way_out import prove_beside_the_servers, prove_in_the_namespace
 
-T = TypeVar("T")
-
-_SWITCHED = (NAME, RESOLVER)  # the NetworkPolicies that running pods depend on
 _SECONDS_FOR_A_NAMESPACE = 30
 
 
@@ -47,48 +42,50 @@ class Update:
         self, parent: pulumi.ComponentResource, prefix: str, request: Request, image: pulumi.Input[str]
     ) -> None:
         self._parent, self._prefix, self._request, self._image = parent, prefix, request, image
-        self._cluster: Cluster | None = None
+        self.steps = Steps(parent, prefix)
         self.further_checks: list[Callable[[Cluster, Plan], object]] = []
-        self.resources: list[pulumi.Resource] = []
-        """All so far. Each stage depends on those before it, so that `pulumi destroy` goes backwards."""
         self.latest: list[pulumi.Resource] = []
-        """Those of the last step, for the guard's outputs to depend on. Were a workload's spec to depend on all, Pulumi
-        would delete that workload whenever it had to delete one of them in order to replace it."""
+        """What the guard's outputs depend on. Were a workload's spec to depend on all resources, Pulumi would
+        delete that workload whenever it had to delete one of them in order to replace it."""
         self.image_known = self.addresses_known = True
 
     async def begin(self) -> None:
         """Check, and make the namespaces."""
-        self._cluster, image = await self._connect(), await value(self._image)
+        self.steps.cluster, image = await self._connect(), await value(self._image)
         self.image_known = image is not None
-        if cluster := self._cluster:
+        if cluster := self.steps.cluster:
             self.plan = await asyncio.to_thread(make_plan, cluster, self._request, image)
             for check in self.further_checks:
                 await asyncio.to_thread(check, cluster, self.plan)
+            if self.plan.comes_into_force:
+                for warning in await asyncio.to_thread(workloads_at_risk, cluster, self.plan.facts):
+                    pulumi.log.warn(warning, self._parent)
         else:
             self.plan = plan_without_a_cluster(self._request, image or "unknown")
-        await self.on_cluster(self._require_a_namespace)
+        await self.steps.on_cluster(self._require_a_namespace)
         self._namespaces = Namespaces(self._parent, self._prefix, self._request.stack, self.plan, cluster)
-        await self._add(await self._namespaces.make())
+        self.latest = await self.steps.add(await self._namespaces.make())
 
     async def finish(self) -> None:
         await self._prepare_namespaces()
         await self._services()
         deployments = await self._servers()
         if not self._request.removing:  # which must work when the guard is broken, too
-            await self.on_cluster(lambda cluster: self._prove_the_servers(cluster, deployments))
-        await self._switch()
+            await self.steps.on_cluster(lambda cluster: self._prove_the_servers(cluster, deployments))
+        switch = Switch(self.steps, self._namespaces, self.plan, self.known)
+        self.latest, self.plan = await switch.run(), switch.plan
         if not self._request.removing:
-            await self.on_cluster(
+            await self.steps.on_cluster(
                 lambda cluster: prove_in_the_namespace(cluster, self.plan.guard, self.plan.moves_the_way_out)
+            )
+        if self.plan.facts.adopting:
+            pulumi.log.warn(
+                "pods that predate the guard stay outside it until they are replaced: "
+                f"kubectl rollout restart --namespace {self._request.namespace} deployment,statefulset,daemonset",
+                self._parent,
             )
         for note in notes_on_what_stays(self.plan.guard.facts, self.plan.occupants):
             pulumi.log.warn(note, self._parent)
-
-    async def on_cluster(self, action: Callable[[Cluster], T]) -> T | None:
-        """Skipped in a preview."""
-        if not self._cluster or pulumi.runtime.is_dry_run():
-            return None
-        return await asyncio.to_thread(action, self._cluster)
 
     async def _connect(self) -> Cluster | None:
         """The cluster of the guard's provider, or else of the default one. None if a preview does not know it."""
@@ -116,52 +113,55 @@ class Update:
             wait_for(what, lambda: cluster.get("Namespace", name), _SECONDS_FOR_A_NAMESPACE)
 
     async def _prepare_namespaces(self) -> None:
-        await self._admission({"servers": self.plan.manifests.server_admission})
-        await self._add(self._namespaces.label("servers", self.resources))
-        if self._labels_early:
-            await self._add(self._namespaces.label("executors", self.resources))
-        await self.on_cluster(self._namespaces.mark)
-
-    @property
-    def _labels_early(self) -> bool:
-        """The label is coming off, or is there already and only changes hands."""
-        live = self.plan.namespaces.get("executors")
-        return self._request.removing or bool(live and label_managers(live))
+        steps, admission = self.steps, self.plan.manifests.server_admission
+        await steps.apply({"servers": admission.policy})
+        await steps.apply({"servers": admission.binding})
+        await steps.add(self._namespaces.label("servers", steps.resources))
+        if self.plan.labels_early:
+            await steps.add(self._namespaces.label("executors", steps.resources))
+        await steps.on_cluster(self._namespaces.mark)
+        await pull_secrets.copy(steps, self._request.pull_secrets, self._request.namespace)
 
     async def _services(self) -> None:
         """Their addresses go into the servers' configs, so they come first."""
         made = {
             role: resources.service(
-                f"{self._prefix}-{role}", each, self._after(), has_address=self.plan.facts.has_address(role)
+                f"{self._prefix}-{role}", each, self.steps.options(), has_address=self.plan.facts.has_address(role)
             )
             for role, each in self.plan.manifests.services.items()
         }
-        await self._add(made.values())
+        await self.steps.add(made.values())
         # A preview makes up a new Service's address. Its id is unknown then.
         found = {role: await value(each.spec.cluster_ips) for role, each in made.items() if await value(each.id)}
-        self.addresses_known = len(found) == len(made) and self._cluster is not None
+        self.addresses_known = len(found) == len(made) and self.steps.cluster is not None
         self.plan = self.plan.but(**{role: found[role] for role in found if not self.plan.facts.has_address(role)})
         await asyncio.to_thread(lambda: self.plan.manifests)
 
     async def _servers(self) -> list[Manifest]:
         """Gives their Deployments."""
-        await self._add(self._network_policies(switched=False))
+        await self.steps.apply(self._server_policies, known=self.steps.cluster is not None)
         known = {"config_known": self.addresses_known, "image_known": self.image_known}
         servers = await asyncio.gather(
             *(
-                GuardServer(f"{self._prefix}-{role}", self._parent).deploy(server, list(self.resources), **known)
+                GuardServer(f"{self._prefix}-{role}", self._parent).deploy(
+                    server, self.steps.resources, self.steps.live, **known
+                )
                 for role, server in self.plan.manifests.servers.items()
             )
         )
-        await self._add(each for _, made in servers for each in made)
+        await self.steps.add(each for _, made in servers for each in made)
         return [deployment for deployment, _ in servers]
+
+    @property
+    def _server_policies(self) -> dict[str, Manifest]:
+        return {name: each for name, each in self.plan.manifests.network_policies.items() if name not in SWITCHED}
 
     def _prove_the_servers(self, cluster: Cluster, deployments: Sequence[Manifest]) -> None:
         plan, rendered = self.plan, self.plan.manifests
-        policies = [each for name, each in rendered.network_policies.items() if name not in _SWITCHED]
+        policies = self._server_policies.values()
         configs = [_config_of(each) for each in deployments]
         budgets = [server.budget for server in rendered.servers.values()]
-        _require_live(
+        require_live(
             cluster,
             [*rendered.server_admission, *rendered.services.values(), *policies, *configs, *deployments, *budgets],
         )
@@ -173,52 +173,12 @@ class Update:
             rules = rendered.pod_config["data"][RULES_FILE]
             prove_beside_the_servers(cluster, plan.guard, rules, with_proxy=plan.moves_the_way_out)
 
-    async def _switch(self) -> None:
-        rendered = self.plan.manifests
-        config = resources.pod_config(f"{self._prefix}-pods", rendered.pod_config, self._after(), known=self.known)
-        await self._add([config, *self._network_policies(switched=True)])
-        await self._admission(rendered.executor_admission)
-        switched = [*(rendered.network_policies[name] for name in _SWITCHED), *rendered.admission]
-        if not self._request.removing:
-            await self.on_cluster(lambda cluster: _require_live(cluster, switched))
-        if not self._labels_early:
-            await self._add(self._namespaces.label("executors", self.resources))
-        await self.on_cluster(lambda cluster: write_pod_config(cluster, rendered.pod_config))
-
     @property
     def known(self) -> bool:
         """False in a preview whose manifests hold placeholders."""
         return self.image_known and self.addresses_known
 
-    def _network_policies(self, *, switched: bool) -> list[Any]:
-        policies = self.plan.manifests.network_policies
-        return [
-            resource(f"{self._prefix}-{name}", each, self._after(), known=self._cluster is not None)
-            for name, each in policies.items()
-            if (name in _SWITCHED) == switched
-        ]
-
-    async def _admission(self, by_subject: dict[str, Admission]) -> None:
-        await self._add(
-            resource(f"{self._prefix}-{subject}", pair.policy, self._after(), known=self.known or subject != "pods")
-            for subject, pair in by_subject.items()
-        )
-        await self._add(resource(f"{self._prefix}-{s}", pair.binding, self._after()) for s, pair in by_subject.items())
-
-    def _after(self) -> pulumi.ResourceOptions:
-        return pulumi.ResourceOptions(parent=self._parent, depends_on=list(self.resources))
-
-    async def _add(self, made: Iterable[pulumi.Resource]) -> None:
-        if added := await done(made):
-            self.resources, self.latest = [*self.resources, *added], added
-
 
 def _config_of(deployment: Manifest) -> Manifest:
     name = mounted_config(deployment["spec"]["template"]["spec"])["name"]
     return manifest("ConfigMap", name, deployment["metadata"]["namespace"])
-
-
-def _require_live(cluster: Cluster, objects: Iterable[Manifest]) -> None:
-    """Pulumi trusts its state, and would report success for an object that someone has deleted or changed since."""
-    if problems := some_of(differences(cluster, objects), "; "):
-        raise ClusterError(f"{problems}. Run `pulumi up --refresh` to repair that")

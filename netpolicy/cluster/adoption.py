@@ -11,8 +11,13 @@ from http import HTTPStatus
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.workloads import has_ended
-from netpolicy.render.layout import MATCHES_NOTHING, NAME, PREDATES_LABEL, Manifest
+from netpolicy.render.guard import Facts
+from netpolicy.render.layout import MATCHES_NOTHING, NAME, PREDATES_LABEL, Manifest, describe, some_of
 from netpolicy.render.pod import firewall_of
+from netpolicy.render.refusals import refusals
+from netpolicy.render.workloads import pod_templates
+
+_CONTROLLERS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
 
 
 def is_enforced(cluster: Cluster, namespace: str) -> bool:
@@ -30,6 +35,10 @@ def is_spared(pod: Manifest) -> bool:
     return PREDATES_LABEL in pod["metadata"].get("labels", {})
 
 
+def spared_pods(cluster: Cluster, namespace: str) -> Iterator[Manifest]:
+    return (pod for pod in cluster.list("Pod", namespace) if is_spared(pod) and not has_ended(pod))
+
+
 def spare_running_pods(cluster: Cluster, namespace: str) -> None:
     """Label the pods without a firewall, and no others. Admission must be in force, or more could follow."""
     for pod in cluster.list("Pod", namespace):
@@ -42,6 +51,23 @@ def spare_running_pods(cluster: Cluster, namespace: str) -> None:
                 now = cluster.counterpart(pod)
                 if error.status != HTTPStatus.NOT_FOUND and now and now["metadata"]["uid"] == metadata["uid"]:
                     raise
+
+
+def workloads_at_risk(cluster: Cluster, facts: Facts) -> list[str]:
+    """Warnings of those whose running pods are spared, and whose next pod admission will refuse."""
+    warnings, unguarded = [], []
+    for workload in (each for kind in _CONTROLLERS for each in cluster.list(kind, facts.namespace)):
+        for template in pod_templates(workload):
+            if reasons := refusals(template["spec"], template.get("metadata")):
+                warnings.append(f"new pods of {describe(workload)} will be refused: {some_of(reasons, '; ')}")
+            elif not facts.injection and not firewall_of(template["spec"]):
+                unguarded.append(describe(workload))
+    if unguarded:
+        warnings.append(
+            f"new pods of {some_of(unguarded)} will be refused, since nothing injects the guard here. Run an update "
+            "with `enforce: false` first, and pass their manifests through `netpolicy inject`"
+        )
+    return warnings
 
 
 def _unguarded_pods(cluster: Cluster, namespace: str) -> Iterator[Manifest]:

@@ -39,7 +39,9 @@ def occupants_of(cluster: Cluster, namespace: str, *, workloads: bool = True) ->
 
 
 def newest_ready(cluster: Cluster, namespace: str) -> Manifest | None:
-    ready = (pod for pod in live_pods(cluster, namespace) if is_ready(pod) and not _is_stand_in(pod))
+    """Among the guarded ones."""
+    guarded = (pod for pod in live_pods(cluster, namespace) if firewall_of(pod["spec"]) and not _is_stand_in(pod))
+    ready = filter(is_ready, guarded)
     return max(ready, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
 
 

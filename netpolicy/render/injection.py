@@ -41,9 +41,9 @@ class _Cel(str):
 
 
 def injection(guard: Guard) -> Admission | None:
-    """None where the cluster serves no MutatingAdmissionPolicy, and while the guard is being taken off."""
+    """None where the cluster serves no MutatingAdmissionPolicy. Unless the guard is in force, it matches no pod."""
     facts, policy = guard.facts, guard.policy
-    if not facts.injection or facts.removing:
+    if not facts.injection:
         return None
     steps = [
         *(step(kind) for kind in _KINDS for step in (_contexts, _mounts)),

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from netpolicy.cluster.api import Cluster
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
+from netpolicy.render.guard import Facts
 from netpolicy.render.layout import CANARY, Manifest, servers_namespace
 from netpolicy.render.pod import resources, unprivileged
 from netpolicy.verify.probers import temporary_pod
@@ -26,15 +27,15 @@ signal.pause()"""
 _SECONDS_TO_START = 60
 
 
-def canary_pod(cluster: Cluster, namespace: str, image: str) -> AbstractContextManager[Manifest]:
+def canary_pod(cluster: Cluster, facts: Facts) -> AbstractContextManager[Manifest]:
     container = {
         "name": CANARY,
-        "image": image,
+        "image": facts.image,
         "command": ["python3", "-c", _LISTEN],
         "securityContext": unprivileged(),
         "resources": resources("10m", "64Mi"),
     }
-    return temporary_pod(cluster, servers_namespace(namespace), CANARY, {"containers": [container]})
+    return temporary_pod(cluster, facts, servers_namespace(facts.namespace), CANARY, {"containers": [container]})
 
 
 def canary_checks(session: Session, policy: Policy) -> Iterator[Check]:

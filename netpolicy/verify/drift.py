@@ -7,6 +7,7 @@ version: the objects exist, admission denies, nothing widens the NetworkPolicy, 
 from collections.abc import Collection, Iterator
 from itertools import chain
 
+from netpolicy.cluster.adoption import is_spared, spared_pods
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.discovery import addresses_in_use, with_cluster_addresses
 from netpolicy.cluster.objects import differences
@@ -25,6 +26,7 @@ from netpolicy.render.servers import SERVERS, ServerObjects, mounted_config
 from netpolicy.verify.report import Check, Layer, Status, check
 
 _OBJECTS, _CONFIG = "objects match the policy", "pods run the current config"
+ALL_UNDER_THE_GUARD = "holds every pod"
 
 
 def drift_checks(cluster: Cluster, deployed: Deployed, intended: Policy | None) -> Iterator[Check]:
@@ -32,8 +34,11 @@ def drift_checks(cluster: Cluster, deployed: Deployed, intended: Policy | None) 
         yield _findings(Layer.POLICY, "is the one in the file", _policy(cluster, deployed, intended))
     uncovered = (f"{owner} has {a}" for owner, a in addresses_in_use(cluster) if not deployed.policy.denial(a))
     yield _findings(Layer.POLICY, "denies every address in the cluster", uncovered)
-    if deployed.facts.removing:
-        yield Check(Layer.ADMISSION, "is in force", Status.FAIL, "no: the guard is being removed")
+    if not deployed.facts.in_force:
+        why = "the guard is being removed" if deployed.facts.removing else "enforce is false"
+        yield Check(Layer.ADMISSION, "is in force", Status.FAIL, f"no: {why}")
+    if deployed.facts.adopting:
+        yield _adoption(cluster, deployed.facts.namespace)
     if deployed.facts.version == VERSION:
         yield from _against_the_manifests(cluster, deployed, manifests(deployed.guard))
     else:
@@ -65,6 +70,16 @@ def _across_versions(cluster: Cluster, deployed: Deployed) -> Iterator[Check]:
         yield Check(layer, name, Status.SKIP, f"not compared: version {deployed.facts.version} rendered them")
 
 
+def _adoption(cluster: Cluster, namespace: str) -> Check:
+    """A pod that is shutting down can still send, so it counts."""
+    rest = some_of(pod["metadata"]["name"] for pod in spared_pods(cluster, namespace))
+    problem = (
+        f"these pods predate the guard, and are outside it until they are replaced: {rest}. "
+        f"Run: kubectl rollout restart --namespace {namespace} deployment,statefulset,daemonset"
+    )
+    return check(Layer.NETWORKPOLICY, ALL_UNDER_THE_GUARD, not rest, "yes", problem)
+
+
 def _findings(layer: Layer, name: str, found: Iterator[str]) -> Check:
     problems = some_of(found, "; ")
     return check(layer, name, not problems, "yes", problems)
@@ -84,6 +99,8 @@ def _policy(cluster: Cluster, deployed: Deployed, intended: Policy) -> Iterator[
 def _executors(cluster: Cluster, deployed: Deployed) -> Iterator[str]:
     current = deployed.current_checksums
     for pod in live_pods(cluster, deployed.facts.namespace):
+        if deployed.facts.adopting and is_spared(pod):
+            continue  # `_adoption` names it
         if not firewall_of(pod["spec"]):
             yield f"{pod['metadata']['name']} has no firewall"
         elif loaded_rules(pod) not in current:

@@ -25,7 +25,7 @@ from netpolicy.verify.session import Session
 def verify_cluster(
     cluster: Cluster, namespace: str, callback_url: str, pod_name: str | None = None, intended: Policy | None = None
 ) -> Report:
-    """Probe from the named pod, else from the newest ready one, else from a stand-in. Drift is sought in all."""
+    """Probe from the named pod, else from the newest guarded one, else from a stand-in. Drift is sought in all."""
     deployed = read_deployed(cluster, namespace)
     policy, image = deployed.policy, deployed.facts.image
     approved = approved_url(callback_url, policy)
@@ -33,11 +33,11 @@ def verify_cluster(
     notes = list(notes_on(deployed.facts, _occupants(cluster, namespace)))
     with ExitStack() as temporary:
         pod = _named(cluster, namespace, pod_name) if pod_name else newest_ready(cluster, namespace)
-        temporary.enter_context(canary_pod(cluster, namespace, image))
+        temporary.enter_context(canary_pod(cluster, deployed.facts))
         if not pod:
-            pod, session = temporary.enter_context(stand_in(cluster, namespace, policy, image))
+            pod, session = temporary.enter_context(stand_in(cluster, deployed.facts, namespace, policy))
             checks += _from_inside(session, policy, pod, approved)
-            checks.append(Check(Layer.CLIENT, "is installed", Status.SKIP, "no executor is running"))
+            checks.append(Check(Layer.CLIENT, "is installed", Status.SKIP, "no guarded executor is running"))
         else:
             if container_state(pod, FIREWALL):
                 checks += _from_inside(

@@ -10,8 +10,9 @@ from contextlib import closing, contextmanager
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.cluster.workloads import container_state, has_ended, why_stuck
 from netpolicy.core.policy import Policy
+from netpolicy.render.guard import Facts
 from netpolicy.render.layout import FIREWALL, NAME, RULES_FILE, STAND_IN, Manifest, labels, manifest
-from netpolicy.render.pod import protect, resources, unprivileged
+from netpolicy.render.pod import protect, resources, unprivileged, with_pull_secrets
 from netpolicy.render.servers import mounted_config
 from netpolicy.verify.session import PYTHON_ARGUMENTS, Session
 
@@ -20,8 +21,12 @@ _PROBER = "prober"
 
 
 @contextmanager
-def temporary_pod(cluster: Cluster, namespace: str, role: str, spec: Manifest) -> Iterator[Manifest]:
-    """It first clears away those that a killed run left behind."""
+def temporary_pod(cluster: Cluster, facts: Facts, namespace: str, role: str, spec: Manifest) -> Iterator[Manifest]:
+    """It runs the guard's image where the servers may. It first clears away those that a killed run left behind."""
+    placement = facts.servers.placement
+    if namespace == facts.namespace:  # which may have rules of its own for nodes and priorities
+        placement = {"tolerations": placement.get("tolerations", [])}
+    spec = with_pull_secrets(spec | placement, facts.pull_secrets)
     for left in cluster.list("Pod", namespace, labels(role)):
         if has_ended(left):
             cluster.delete(left)
@@ -35,16 +40,15 @@ def temporary_pod(cluster: Cluster, namespace: str, role: str, spec: Manifest) -
 
 @contextmanager
 def stand_in(
-    cluster: Cluster, namespace: str, policy: Policy, image: str, rules: str | None = None
+    cluster: Cluster, facts: Facts, namespace: str, policy: Policy, rules: str | None = None
 ) -> Iterator[tuple[Manifest, Session]]:
     """A guarded pod, and the prober in it. Given `rules`, it loads those in place of the namespace's ConfigMap."""
-    spec = protect(
-        {"containers": [_container(_PROBER, image) | {"resources": resources("10m", "128Mi")}]}, policy, image
-    )
+    prober = _container(_PROBER, facts.image) | {"resources": resources("10m", "128Mi")}
+    spec = protect({"containers": [prober]}, policy, facts.image)
     own_config = f"{NAME}-{STAND_IN}-{secrets.token_hex(3)}"
     if rules is not None:
         mounted_config(spec)["name"] = own_config
-    with temporary_pod(cluster, namespace, STAND_IN, spec) as pod:
+    with temporary_pod(cluster, facts, namespace, STAND_IN, spec) as pod:
         if rules is not None:
             config = manifest("ConfigMap", own_config, namespace, data={RULES_FILE: rules})
             owner = {"apiVersion": "v1", "kind": "Pod", **{key: pod["metadata"][key] for key in ("name", "uid")}}

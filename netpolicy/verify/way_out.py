@@ -16,7 +16,6 @@ from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, servers_namespace
-from netpolicy.render.pod import firewall_of
 from netpolicy.render.unbound import NOWHERE_NAME
 from netpolicy.verify.probers import prober_beside, stand_in
 from netpolicy.verify.session import Session
@@ -34,7 +33,7 @@ class CutOff(GuardError):
 def prove_beside_the_servers(cluster: Cluster, guard: Guard, rules: str, *, with_proxy: bool) -> None:
     """A proxy may admit the executors' namespace alone, so it is tried from here only when that is worth the risk."""
     home = servers_namespace(guard.facts.namespace)
-    with stand_in(cluster, home, guard.policy, guard.facts.image, rules) as (_, session):
+    with stand_in(cluster, guard.facts, home, guard.policy, rules) as (_, session):
         _require_way_out(session, guard.policy, home, with_proxy=with_proxy)
 
 
@@ -94,13 +93,13 @@ def _session_in_the_namespace(cluster: Cluster, guard: Guard, temporary: ExitSta
 
     def admitted() -> Session | None:
         try:
-            return temporary.enter_context(stand_in(cluster, namespace, guard.policy, image))[1]
+            return temporary.enter_context(stand_in(cluster, guard.facts, namespace, guard.policy))[1]
         except ClusterError as error:
             if f"'{NAME}.{namespace}.pods'" in str(error) or "serviceaccount" in str(error):
                 return None  # not yet
             # A full quota, or a rule of the cluster's own, leaves no room for a stand-in. An executor will do.
             pod = newest_ready(cluster, namespace) if error.status and "PodSecurity" not in str(error) else None
-            if way_out_moved or not pod or not firewall_of(pod["spec"]):
+            if way_out_moved or not pod:
                 raise
             return temporary.enter_context(prober_beside(cluster, pod, image))
 

@@ -12,6 +12,7 @@ from pulumi_kubernetes import Provider
 
 from infra import EgressGuard, update
 from netpolicy import Policy
+from netpolicy.cluster import uptake
 from netpolicy.cluster.api import ClusterError
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.render.layout import POD_SECURITY_LABEL, describe, manifest
@@ -86,6 +87,8 @@ def engine(monkeypatch):
     monkeypatch.setattr(update, "Cluster", lambda *_: engine.cluster)
     for name in ("wait_for_rollout", "prove_beside_the_servers", "prove_in_the_namespace"):
         monkeypatch.setattr(update, name, engine.step(name))
+    for name in ("wait_for_validation", "wait_for_injection"):
+        monkeypatch.setattr(uptake, name, engine.step(name))
     return engine
 
 

@@ -9,7 +9,7 @@ from netpolicy import Policy, PolicyError
 from netpolicy.render import manifests as module
 from netpolicy.render.everything import every_file
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import INJECTION_VERSIONS
+from netpolicy.render.layout import INJECTION_VERSIONS, MATCHES_NOTHING
 from netpolicy.render.manifests import manifests
 from tests.lab import sizes
 from tests.unit.cluster.fake import guard_of
@@ -56,6 +56,9 @@ def test_injection_is_rendered_in_the_version_that_is_served(version):
     assert list(yaml.safe_load_all(every_file(guard)["admission.yaml"]))[-2:] == pair
 
 
-@pytest.mark.parametrize("facts", [{}, {"injection": INJECTION_VERSIONS[0], "removing": True}])
-def test_no_injection_where_it_is_not_served_or_the_guard_is_leaving(facts):
-    assert manifests(guard_of(**facts)).injection is None
+def test_no_injection_where_it_is_not_served_or_the_guard_is_leaving():
+    assert manifests(guard_of()).injection is None
+    leaving = manifests(guard_of(injection=INJECTION_VERSIONS[0], removing=True)).injection
+    assert (
+        MATCHES_NOTHING.items() <= leaving.binding["spec"]["matchResources"]["namespaceSelector"]["matchLabels"].items()
+    )
