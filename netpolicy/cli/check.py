@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from ipaddress import ip_address
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import dns.exception
 import dns.resolver
@@ -12,8 +13,11 @@ import typer
 
 from netpolicy.cli.options import Json, PolicyFile, load_policy, show
 from netpolicy.core.category import Category
+from netpolicy.core.names import canonical_name
+from netpolicy.core.peers import NEVER_OPENED, AnyDependency, Dependency, ServiceDependency
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
+from netpolicy.core.table import contains
 from netpolicy.core.verdict import CallbackRejected, check_answer, check_url, parse_url
 from netpolicy.render.guard import egress_of
 from netpolicy.verify.report import Layer
@@ -48,7 +52,7 @@ def check(
     Example: netpolicy check --policy policy.yaml https://hooks.example.com/a2a 169.254.169.254
     """
     loaded = load_policy(policy)
-    findings = [_judge(target, loaded, offline) for target in targets]
+    findings = [_minding_exceptions(_judge(target, loaded, offline), loaded) for target in targets]
     show(as_json, [asdict(finding) for finding in findings], *map(str, findings))
     raise typer.Exit(0 if all(finding.allowed for finding in findings) else 1)
 
@@ -61,6 +65,8 @@ def _judge(target: str, policy: Policy, offline: bool) -> Finding:
         url = parse_url(target)
         addresses = [url.address] if url.address else []
         check_url(target, policy)
+        if category := _answered_as(url.host, policy):
+            return Finding(target, False, category, "its addresses are not public", _layers(category, policy, False))
         if offline and not addresses:
             return Finding(target, True, None, "by its text; its addresses were not looked up")
         if not (addresses := addresses or _resolve(url.host, policy)):
@@ -75,6 +81,43 @@ def _judge(target: str, policy: Policy, offline: bool) -> Finding:
             error.category is not Category.NOT_PARTNER or not policy.partner_set.resolves(url.host)
         )
         return Finding(target, False, error.category, error.reason, _layers(error.category, policy, by_name))
+
+
+def _answered_as(host: str, policy: Policy) -> Category | None:
+    """Why a callback is denied at an exception's name, which only the guard's resolver may know."""
+    if any(_is_for(peer, host, policy) for peer in policy.service_exceptions):
+        return Category.CLUSTER
+    ranges = policy.moving_ranges.get(host, ())
+    return policy.denial(ranges[0][0]) if ranges and all(map(policy.table.covers, ranges)) else None
+
+
+def _minding_exceptions(finding: Finding, policy: Policy) -> Finding:
+    """A denial does not credit the layers that an exception opens."""
+    try:
+        parts = urlsplit(finding.target if "//" in finding.target else f"//{finding.target}")
+        host, port = canonical_name(parts.hostname or "") or parts.hostname or "", parts.port
+    except ValueError:
+        host, port = finding.target, None
+    if finding.allowed or not (peers := [peer for peer in policy.exceptions if _is_for(peer, host, policy)]):
+        return finding
+    opened = {peer.port for peer in peers}
+    passed = set() if all(isinstance(peer, Dependency) for peer in peers) else {Layer.RESOLVER}
+    if port and port not in NEVER_OPENED and not opened.isdisjoint((port, None)):
+        passed |= {Layer.NFTABLES, Layer.NETWORKPOLICY}
+    elif finding.category == Category.INTERNAL_NAME and passed:  # the name has an address, which the others refuse
+        finding = replace(finding, layers=_layers(Category.CLUSTER, policy, False))
+    what = "its ports" if None in opened else f"port {', '.join(map(str, sorted(filter(None, opened))))}"
+    rule = f"{finding.rule} (an exception opens {what} to the pod, never to a callback)"
+    return replace(finding, rule=rule, layers=[layer for layer in finding.layers if layer not in passed])
+
+
+def _is_for(peer: AnyDependency, host: str, policy: Policy) -> bool:
+    if isinstance(peer, ServiceDependency):
+        return host == peer.host or f"{host}.".startswith(f"{peer.host}.svc.")
+    with suppress(ValueError):
+        address = ip_address(host)
+        return address == peer.address if isinstance(peer, Dependency) else contains(policy.ranges_of(peer), address)
+    return host == peer.host
 
 
 def _judge_address(target: str, address: Address, policy: Policy, resolved: bool = False) -> Finding:

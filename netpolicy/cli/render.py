@@ -27,7 +27,7 @@ def render(
     gateway: Annotated[list[str] | None, _address_of(GATEWAY)] = None,
     canary: Annotated[list[str] | None, _address_of(CANARY)] = None,
     discover: Annotated[
-        bool, typer.Option("--discover", help="Read the cluster's ranges and the images in use, as Pulumi does.")
+        bool, typer.Option("--discover", help="Read the cluster's ranges, Services and images, as Pulumi does.")
     ] = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,

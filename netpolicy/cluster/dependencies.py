@@ -1,8 +1,9 @@
 """What a policy's exceptions leave to the cluster: the Services that they name, and its DNS."""
 
+import json
 import re
 from collections.abc import Iterator
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 
 from netpolicy.cluster.api import Cluster
 from netpolicy.core import ports
@@ -10,6 +11,8 @@ from netpolicy.core.document import PolicyError
 from netpolicy.core.names import canonical_name
 from netpolicy.core.peers import NEVER_OPENED
 from netpolicy.core.policy import Policy
+from netpolicy.core.ranges import Address
+from netpolicy.core.table import collapse
 from netpolicy.render.guard import CLUSTER_DOMAIN, Facts, FoundService, Guard, ServicePort, is_private
 from netpolicy.render.layout import Manifest
 from netpolicy.render.pod_config import Deployed
@@ -23,36 +26,34 @@ def with_dependencies(facts: Facts, intent: Policy, cluster: Cluster, previous: 
         kept = ("dependencies", "cluster_dns", "cluster_domain")
         return facts.but(**{key: getattr(previous.facts, key) for key in kept}) if previous else facts
     names = sorted({peer.service for peer in intent.service_exceptions})
-    private = [peer.host for peer in intent.moving_exceptions if is_private(peer, intent)]
     try:
-        domain = _cluster_domain(cluster) if names or private else None
-        guard = Guard(intent, facts.but(cluster_domain=domain))
+        dns = _cluster_dns(cluster, intent) if intent.moving_exceptions else None
+        guard = Guard(intent, facts.but(cluster_domain=_cluster_domain(cluster) if names or dns else None))
         found = {name: _dependency(cluster, name, guard) for name in names}
-        return guard.facts.but(dependencies=found or None, cluster_dns=_cluster_dns(cluster) if private else None)
+        return guard.facts.but(dependencies=found or None, cluster_dns=dns)
     except PolicyError as error:
         raise PolicyError(f"exceptions: {error}") from None
 
 
-def stale_dependencies(cluster: Cluster, deployed: Deployed) -> Iterator[str]:
+def stale_dependencies(cluster: Cluster, deployed: Deployed) -> list[str]:
     """A line for each Service that is no longer as it was when the guard was deployed."""
-    facts = deployed.facts
-    if facts.removing:
-        return
-    for name, recorded in (facts.dependencies or {}).items():
+    return [] if deployed.facts.removing else list(_stale(cluster, deployed.guard))
+
+
+def _stale(cluster: Cluster, guard: Guard) -> Iterator[str]:
+    for name, recorded in (guard.facts.dependencies or {}).items():
         try:
-            found = _dependency(cluster, name, deployed.guard)
+            found = _dependency(cluster, name, guard)
         except PolicyError as error:
             yield str(error)
             continue
         moved = found.addresses != recorded.addresses or _numbers(found) != _numbers(recorded)
         if change := _change(recorded, found):
             yield f"Service {name} {change}: run pulumi up{', then restart the pods' if moved else ''}"
-    if facts.cluster_dns:
-        try:
-            if change := _change(facts.cluster_dns, _cluster_dns(cluster)):
-                yield f"the cluster's DNS {change}: run pulumi up"
-        except PolicyError as error:
-            yield str(error)
+    if guard.facts.cluster_dns:
+        dns = next(_dns_services(cluster), None)
+        if change := _change(guard.facts.cluster_dns, dns) if dns else "is gone":
+            yield f"the cluster's DNS {change}: run pulumi up"
 
 
 def _numbers(service: FoundService) -> set[int]:
@@ -75,11 +76,7 @@ def _dependency(cluster: Cluster, name: str, guard: Guard) -> FoundService:
     asked = {peer.port for peer in guard.intent.service_exceptions if peer.service == name}
     tcp = {each["port"]: each for each in service["spec"].get("ports", []) if each.get("protocol", "TCP") == "TCP"}
     slices = list(cluster.list("EndpointSlice", namespace, {"kubernetes.io/service-name": short}))
-    backends = [address for part in slices for each in part.get("endpoints") or () for address in each["addresses"]]
-    _require_ordinary(service, guard, backends)
-    for address in backends:
-        if rule := guard.policy.never_opened(ip_address(address)):
-            raise PolicyError(f"Service {name} leads to {address} ({rule.category}), which is never opened")
+    _require_ordinary(cluster, service, guard, slices)
 
     closed = {number: reason for number, each in tcp.items() if (reason := _why_closed(each, slices))}
     for number in sorted(filter(None, asked)):
@@ -103,36 +100,68 @@ def _why_closed(port: Manifest, slices: list[Manifest]) -> str:
     return ""
 
 
-def _require_ordinary(service: Manifest, guard: Guard, backends: list[str]) -> None:
-    """Any other kind of Service has its own form of exception."""
-    spec, metadata = service["spec"], service["metadata"]
-    title, first = "Service {namespace}/{name}".format_map(metadata), (spec.get("ports") or [{}])[0]
-    host = f"{metadata['name']}.{metadata['namespace']}.svc.{guard.facts.cluster_domain}"
-    target = first.get("targetPort") if isinstance(first.get("targetPort"), int) else first.get("port", "PORT")
+def _require_ordinary(cluster: Cluster, service: Manifest, guard: Guard, slices: list[Manifest]) -> None:
+    """Any other kind of Service has its own form of exception, which the error spells out."""
+    spec, metadata, backends = service["spec"], service["metadata"], _backends(slices)
+    title, selector = "Service {namespace}/{name}".format_map(metadata), spec.get("selector")
+    for address in (*backends, *(ip_address(each) for each in spec.get("clusterIPs", ()) if each != "None")):
+        if rule := guard.policy.never_opened(address):
+            raise PolicyError(f"{title} leads to {address} ({rule.category}), which is never opened")
+    where: Manifest = {"cidrs": _ranges_around(backends, guard.intent) or ["ITS RANGES"]}
     if spec.get("type") == "ExternalName":
-        kind, instead = f"is another name for {spec['externalName']}", f"port: {target}, cidrs: [ITS RANGES]"
+        kind = f"is another name for {spec['externalName']}"
+    elif selector and any(
+        pod["spec"].get("hostNetwork") for pod in cluster.list("Pod", metadata["namespace"], selector)
+    ):
+        raise PolicyError(
+            f"{title} leads to pods on their nodes' own network, which a NetworkPolicy cannot select; "
+            "give them a headless Service, and write its name as host, with port and the nodes' cidrs"
+        )
     elif spec["clusterIP"] == "None":
-        labels = ", ".join(f'{key}: "{value}"' for key, value in spec.get("selector", {}).items())
-        pods = f"[THE POD RANGE], pods: {{namespace: {metadata['namespace']}, labels: {{{labels}}}}}"
-        kind, instead = "is headless", f"port: {target}, cidrs: {pods if labels else '[ITS RANGES]'}"
-    elif not spec.get("selector"):
-        if any(guard.policy.never_opened(ip_address(address)) for address in spec["clusterIPs"]):
-            raise PolicyError(f"{title} is the control plane, which is never opened")
-        kind, instead = "selects no pods", f"address: {next(iter(backends), 'ITS ENDPOINT')}, port: {target}"
+        kind = "is headless"
+        where |= {"pods": {"namespace": metadata["namespace"], "labels": selector}} if selector else {}
+    elif not selector:
+        kind, where = "selects no pods", {"address": str(next(iter(backends), "ITS ENDPOINT"))}
     else:
         return
-    raise PolicyError(f"{title} {kind}; write instead: {{host: {host}, {instead}, reason: ...}}")
+    told = [each.get("port") for part in slices for each in part.get("ports") or ()]
+    listed = [each.get(key) for each in spec.get("ports") or () for key in ("targetPort", "port")]
+    port = next((each for each in (*told, *listed) if isinstance(each, int) and each not in NEVER_OPENED), "ITS PORT")
+    host = f"{metadata['name']}.{metadata['namespace']}.svc.{guard.facts.cluster_domain}"
+    entry = json.dumps({"host": host, "port": port, **where, "reason": "..."})
+    raise PolicyError(f"{title} {kind}; write instead, with host as the application spells it: {entry}")
 
 
-def _cluster_dns(cluster: Cluster) -> FoundService:
+def _backends(slices: list[Manifest]) -> list[Address]:
+    by_address = (part for part in slices if part.get("addressType") != "FQDN")
+    return [ip_address(a) for part in by_address for each in part.get("endpoints") or () for a in each["addresses"]]
+
+
+def _ranges_around(addresses: list[Address], intent: Policy) -> list[str]:
+    """A cluster tells the pod ranges of today's nodes alone. So: the declared or private range that holds each."""
+    around = (rule.network if (rule := intent.table.find(each)) else ip_network(each) for each in addresses)
+    return list(map(str, collapse(around)))
+
+
+def _cluster_dns(cluster: Cluster, intent: Policy) -> FoundService | None:
+    """Without one, the upstreams are asked."""
+    found = next(_dns_services(cluster), None)
+    private = [peer.host for peer in intent.moving_exceptions if is_private(peer, intent)]
+    if private and not found:
+        raise PolicyError(
+            f"only the cluster's DNS knows {private[0]}, and there is no Service {_DNS_NAMESPACE}/kube-dns"
+        )
+    return found
+
+
+def _dns_services(cluster: Cluster) -> Iterator[FoundService]:
     """Some distributions give the Service another name, and keep its label."""
     named = cluster.get("Service", "kube-dns", _DNS_NAMESPACE)
     for service in [named] if named else cluster.list("Service", _DNS_NAMESPACE, {"k8s-app": "kube-dns"}):
         spec = service["spec"]
         served = [each for each in spec.get("ports", []) if each["port"] == ports.DNS]
         if served and spec.get("selector") and spec["clusterIP"] != "None":
-            return _found(service, served)
-    raise PolicyError(f"a private name is asked of Service {_DNS_NAMESPACE}/kube-dns, and this cluster has none")
+            yield _found(service, served)
 
 
 def _cluster_domain(cluster: Cluster) -> str:

@@ -1,8 +1,8 @@
 """What an update inherits from the guard that it replaces.
 
 A pod loads its firewall once, and a patched workload names one image. So a new guard keeps admitting earlier images,
-keeps an earlier way out open while pods depend on it, and has pods replaced only if their firewall no longer does
-what the new one would. This file decides all that, and does no I/O.
+keeps an earlier way out or exception open while pods depend on it, and has pods replaced only if their firewall no
+longer does what the new one would. This file decides all that, and does no I/O.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,8 @@ from netpolicy.core.fields import distinct
 from netpolicy.core.policy import Policy
 from netpolicy.core.version import UNRECORDED_VERSION, VERSION
 from netpolicy.render.guard import EgressPath, Guard
-from netpolicy.render.layout import some_of
+from netpolicy.render.layout import Manifest, some_of
+from netpolicy.render.networkpolicy import openings
 from netpolicy.render.nftables import executor_rules
 from netpolicy.render.pod import checksum
 from netpolicy.render.pod_config import Deployed
@@ -62,7 +63,26 @@ def with_restarts_decided(
         )
         if same_verdicts or clients_follow():
             mark = previous.facts.restart_mark or earlier[:12]  # the second is the mark of the unrecorded version
-    return Guard(guard.intent, guard.facts.but(equivalent_rules=sorted(equivalent), restart_mark=mark))
+    kept = _earlier_openings(guard, previous, occupants) if previous else None
+    facts = guard.facts.but(equivalent_rules=sorted(equivalent), restart_mark=mark, earlier_openings=kept or None)
+    return Guard(guard.intent, facts)
+
+
+def _earlier_openings(guard: Guard, previous: Deployed, occupants: Occupants) -> dict[str, list[Manifest]]:
+    """Where an exception led before it changed, for as long as pods know no better. One that is removed is closed."""
+    earlier: list[tuple[str, list[Manifest]]] = []
+    if occupants.rules - previous.current_checksums:
+        earlier += (previous.facts.earlier_openings or {}).items()
+    if occupants.rules and _openings(previous.guard.firewall_policy) != _openings(guard.firewall_policy):
+        earlier += openings(previous.guard)
+    declared = {peer.host for peer in (*guard.intent.exceptions, *guard.policy.exceptions)}
+    known = [rule for _, rules in openings(guard) for rule in rules]
+    kept: dict[str, list[Manifest]] = {}
+    for host, rule in ((host, rule) for host, rules in earlier if host in declared for rule in rules):
+        if rule not in known:
+            known.append(rule)
+            kept.setdefault(host, []).append(rule)
+    return kept
 
 
 def _firewall_still_serves(previous: Deployed, guard: Guard) -> bool:

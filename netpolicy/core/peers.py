@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, WrapValidator, model_validator
 
@@ -78,8 +78,6 @@ class ServiceDependency(Section):
     """One of the Service's ports. Absent: all its TCP ports but 443 and 53."""
     reason: Line
 
-    address: ClassVar[None] = None
-
     @property
     def host(self) -> str:
         """The name under which every namespace finds it."""
@@ -96,8 +94,6 @@ class MovingDependency(Section):
     pods: Pods | None = None
     """Needed when the addresses are those of pods."""
     reason: Line
-
-    address: ClassVar[None] = None
 
     @model_validator(mode="after")
     def _one_port(self) -> Self:

@@ -21,7 +21,7 @@ from netpolicy.core.names import INTERNAL_DOMAINS, domains_of, patterns_for
 from netpolicy.core.partners import Partner, PartnerSet, merge
 from netpolicy.core.peers import AnyDependency, Dependency, Endpoint, MovingDependency, ServiceDependency, Upstream
 from netpolicy.core.ranges import BUILT_IN, Address, Network, Rule
-from netpolicy.core.table import Table, without
+from netpolicy.core.table import Table, collapse, without
 
 POLICY_VARIABLE = "NETPOLICY_FILE"
 
@@ -104,6 +104,14 @@ class Policy(Section):
         closed = {*_NEVER_A_PEER, Category.LOOPBACK}
         return without(peer.cidrs, (rule.network for rule in self.table.rules if rule.category in closed))
 
+    @cached_property
+    def moving_ranges(self) -> dict[str, tuple[Network, ...]]:
+        """By name: where its addresses may lie. A name has an exception for each of its ports."""
+        ranges: dict[str, tuple[Network, ...]] = {}
+        for peer in self.moving_exceptions:
+            ranges[peer.host] = collapse([*ranges.get(peer.host, ()), *self.ranges_of(peer)])
+        return ranges
+
     @property
     def fixed_exceptions(self) -> list[Dependency]:
         return [peer for peer in self.exceptions if isinstance(peer, Dependency)]
@@ -115,6 +123,12 @@ class Policy(Section):
     @property
     def moving_exceptions(self) -> list[MovingDependency]:
         return [peer for peer in self.exceptions if isinstance(peer, MovingDependency)]
+
+    @cached_property
+    def as_clients_read_it(self) -> Self:
+        """Released clients know only the exceptions that have an address, and refuse a file with any other."""
+        fixed = tuple(self.fixed_exceptions)
+        return self if fixed == self.exceptions else self.model_copy(update={"exceptions": fixed})
 
     @property
     def egress(self) -> Egress:
@@ -195,4 +209,6 @@ class Policy(Section):
                     f"exceptions: the cidrs of {peer.host} hold only addresses that are never opened "
                     f"({self.denial(peer.cidrs[0][0])})"
                 )
+        if both := {peer.host for peer in self.moving_exceptions} & {peer.host for peer in self.fixed_exceptions}:
+            raise ValueError(f"exceptions: {min(both)} has both an address and cidrs; give it one or the other")
         return self

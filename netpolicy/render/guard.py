@@ -5,7 +5,7 @@ its image, its Services' addresses, the cluster's ranges, and what earlier updat
 both, and joins them into the policy that the layers enforce.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -20,8 +20,9 @@ from netpolicy.core.peers import Dependency, Endpoint, MovingDependency, Service
 from netpolicy.core.policy import Egress, Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.core.version import VERSION
-from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES
+from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES, Manifest
 from netpolicy.render.server_options import ServerOptions
+from netpolicy.render.unbound import ClusterNames
 
 CLUSTER_DOMAIN = "cluster.local"  # unless the cluster tells another
 
@@ -102,7 +103,7 @@ class Facts(_Value):
     dependencies: dict[str, FoundService] | None = None
     """The Services that exceptions name, by namespace/name, with the ports that are opened."""
     cluster_dns: FoundService | None = None
-    """Only if an exception has a name that no public resolver knows."""
+    """Only if an exception has a name to follow. It also knows the cloud's private zones."""
     cluster_domain: str | None = None
     offline: bool = Field(default=False, exclude=True)
     """No cluster was read, and none will be before these manifests are applied."""
@@ -111,6 +112,8 @@ class Facts(_Value):
     """Deployed before, and still admitted. The latest comes first."""
     earlier_paths: tuple[EgressPath, ...] = ()
     """Kept open for pods whose firewall knows no other."""
+    earlier_openings: dict[str, list[Manifest]] | None = None
+    """By the host of an exception that has changed: the NetworkPolicy's rules for the pods that started before."""
     equivalent_rules: tuple[str, ...] = ()
     """The checksums of earlier firewall rules that pods still run, and that have the effect of today's."""
     restart_mark: str = ""
@@ -154,9 +157,8 @@ class Guard:
 
     @cached_property
     def policy(self) -> Policy:
-        """What the client reads, and pods are made from. Its exceptions are those that have a fixed address."""
-        fixed = [*self.intent.fixed_exceptions, *self._at_services(every_name=True)]
-        return self._joined(self.intent.settings(), fixed, *self.facts.node_cidrs)
+        """What pods are made from. A Service is there as an exception for each of its names, addresses and ports."""
+        return self._joined(self.intent.settings(), *self.facts.node_cidrs, every_name=True)
 
     @cached_property
     def firewall_policy(self) -> Policy:
@@ -165,20 +167,28 @@ class Guard:
         A pod loads its firewall once. Behind a gateway or a proxy, that firewall refuses every public address
         anyway, so it is spared the lists that change often. A change to them then needs no restart.
         """
-        opened = [*self.intent.fixed_exceptions, *self._at_services(every_name=False), *self.intent.moving_exceptions]
         if self.facts.egress == "direct":
-            return _with_exceptions(self.policy, opened)
+            return self.policy
         changing = {"partners", "egress_hosts", "deny_cidrs"}
-        return self._joined(self.intent.model_dump(mode="json", exclude_defaults=True, exclude=changing), opened)
+        settings = self.intent.model_dump(mode="json", exclude_defaults=True, exclude=changing)
+        return self._joined(settings, every_name=False)
 
     @cached_property
     def server_policy(self) -> Policy:
         """What the servers are rendered from. A gateway on its way out must still know its own addresses."""
-        policy = _with_exceptions(self.policy, [*self.policy.fixed_exceptions, *self.intent.moving_exceptions])
         if self.facts.egress == "gateway" or not self.facts.gateway:
-            return policy
-        settings = {key: value for key, value in policy.settings().items() if key != "proxy"}
+            return self.policy
+        settings = {key: value for key, value in self.policy.settings().items() if key != "proxy"}
         return Policy.parse({**settings, GATEWAY: self.facts.gateway})
+
+    @property
+    def cluster_names(self) -> ClusterNames:
+        facts = self.facts
+        return ClusterNames(
+            services={name: found.addresses for peer, found in self.found_services for name in self._names_of(peer)},
+            dns=facts.cluster_dns.addresses if facts.cluster_dns else (),
+            search=(f"{facts.namespace}.svc.{self._domain}", f"svc.{self._domain}", self._domain),
+        )
 
     @property
     def path(self) -> EgressPath:
@@ -190,19 +200,27 @@ class Guard:
         found = self.facts.dependencies or {}
         return [(peer, found[peer.service]) for peer in self.intent.service_exceptions if peer.service in found]
 
+    @property
+    def _domain(self) -> str:
+        return self.facts.cluster_domain or CLUSTER_DOMAIN
+
+    def _names_of(self, peer: ServiceDependency) -> list[str]:
+        """Those under which an unguarded pod of this namespace finds the Service, the longest first."""
+        names = [f"{peer.host}.svc.{self._domain}", f"{peer.host}.svc", peer.host]
+        name, _, namespace = peer.host.partition(".")
+        return list(filter(canonical_name, [*names, name] if namespace == self.facts.namespace else names))
+
     def _at_services(self, *, every_name: bool) -> Iterator[Dependency]:
         for peer, found in self.found_services:
-            names = [f"{peer.host}.svc.{self.facts.cluster_domain or CLUSTER_DOMAIN}", f"{peer.host}.svc", peer.host]
-            if found.namespace == self.facts.namespace:
-                names.append(peer.host.partition(".")[0])
-            hosts = filter(canonical_name, names if every_name else names[:1])
+            hosts = self._names_of(peer)[: None if every_name else 1]
             for host, address, each in product(hosts, found.addresses, found.ports_for(peer)):
                 yield Dependency(host=host, address=address, port=each.port, reason=peer.reason)
 
-    def _joined(self, settings: dict[str, Any], exceptions: Iterable[object], *node_cidrs: object) -> Policy:
+    def _joined(self, settings: dict[str, Any], *node_cidrs: object, every_name: bool) -> Policy:
         intent, facts = self.intent, self.facts
+        at_services = self._at_services(every_name=every_name)
         found = {
-            "exceptions": exceptions,
+            "exceptions": [*intent.fixed_exceptions, *at_services, *intent.moving_exceptions],
             "cluster_cidrs": [*intent.cluster_cidrs, *facts.service_cidrs, *node_cidrs],
             "control_plane_cidrs": [*intent.control_plane_cidrs, *facts.control_plane_cidrs],
             **{role: getattr(facts, role) for role in services_for(facts.egress)},
@@ -210,13 +228,9 @@ class Guard:
         return Policy.parse(settings | found)
 
 
-def _with_exceptions(policy: Policy, exceptions: Sequence[object]) -> Policy:
-    return policy if tuple(exceptions) == policy.exceptions else policy.model_copy(update={"exceptions": exceptions})
-
-
 def is_private(peer: MovingDependency, policy: Policy) -> bool:
-    """Whether its name is asked of the cluster's DNS, which also knows the cloud's private zones."""
-    return bool(peer.pods) or ".svc." in peer.host or policy.is_internal(peer.host)
+    """Whether it is plain that no public resolver knows its name."""
+    return bool(peer.pods) or "." not in peer.host or ".svc." in peer.host or policy.is_internal(peer.host)
 
 
 def require_found(guard: Guard) -> None:

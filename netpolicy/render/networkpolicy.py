@@ -54,15 +54,13 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
     of_executors = [
         *to_resolver,
         *(rule for path in (guard.path, *facts.earlier_paths) for rule in rules.way_out(path)),
-        *(rule for peer in guard.intent.fixed_exceptions for rule in rules.to_endpoint(peer)),
-        *(rule for peer, found in guard.found_services for rule in _to_service(found, found.ports_for(peer))),
-        *(rule for peer in guard.intent.moving_exceptions for rule in rules.to_moving(peer)),
+        *(rule for _, opened in openings(guard) for rule in opened),
+        *(rule for opened in (facts.earlier_openings or {}).values() for rule in opened),
         *_to([rules.server(CANARY)], _tcp(ports.CANARY_OPEN)),
     ]
-    to_cluster_dns = _to_service(facts.cluster_dns, facts.cluster_dns.ports) if facts.cluster_dns else []
     of_resolver = {
         "ingress": _from([executors, rules.server(GATEWAY), stand_in], _DNS),
-        "egress": rules.to_upstreams() + to_cluster_dns,
+        "egress": rules.to_upstreams() + rules.to_cluster_dns(),
     }
     home = servers_namespace(facts.namespace)
     policies = [
@@ -86,6 +84,14 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
         ),
     ]
     return {policy["metadata"]["name"]: policy for policy in policies}
+
+
+def openings(guard: Guard) -> Iterator[tuple[str, list[Manifest]]]:
+    """Each exception's host, and its rules in the executors' policy."""
+    rules = _Rules(guard)
+    yield from ((peer.host, rules.to_endpoint(peer)) for peer in guard.intent.fixed_exceptions)
+    yield from ((peer.host, _to_service(found, found.ports_for(peer))) for peer, found in guard.found_services)
+    yield from ((peer.host, rules.to_moving(peer)) for peer in guard.intent.moving_exceptions)
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,12 @@ class _Rules:
                 f"and the cidrs of {peer.host} have no such range"
             )
         return _to([_pods(peer.pods.namespace, peer.pods.labels)] if peer.pods else blocks, _tcp(peer.port))
+
+    def to_cluster_dns(self) -> list[Manifest]:
+        """By address too, since a cache on each node may answer in the Service's place."""
+        if not (service := self.guard.facts.cluster_dns):
+            return []
+        return _to_service(service, service.ports) + _to(self._blocks(map(ip_network, service.addresses)), _DNS)
 
     def to_upstreams(self) -> list[Manifest]:
         if blocks := self._blocks(ip_network(upstream.address) for upstream in self.guard.intent.upstreams):

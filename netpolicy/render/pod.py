@@ -108,7 +108,7 @@ def with_host_aliases(spec: Manifest, policy: Policy) -> Manifest:
 def alias_names(policy: Policy) -> dict[str, list[str]]:
     """The exceptions' names, by address."""
     names: dict[str, set[str]] = {}
-    for peer in policy.exceptions:
+    for peer in policy.fixed_exceptions:
         names.setdefault(str(peer.address), set()).add(peer.host)
     return {address: sorted(hosts) for address, hosts in names.items()}
 

@@ -48,13 +48,14 @@ class Deployed(NamedTuple):
 
 def pod_files(guard: Guard) -> dict[str, str]:
     require_found(guard)
-    declared = {*_JOINED, "exceptions"} if guard.intent.exceptions != guard.policy.exceptions else set(_JOINED)
+    for_clients = guard.policy.as_clients_read_it
+    declared = {*_JOINED, "exceptions"} if guard.intent.exceptions != for_clients.exceptions else set(_JOINED)
     record = {
         "facts": guard.facts.model_dump(mode="json", exclude={"node_cidrs"}, exclude_none=True),
         "declared": guard.intent.model_dump(mode="json", include=declared, exclude_none=True),
     }
     return {
-        POLICY_FILE: _compact(guard.policy.model_dump(mode="json", exclude_defaults=True, include=FORMAT_1)),
+        POLICY_FILE: _compact(for_clients.model_dump(mode="json", exclude_defaults=True, include=FORMAT_1)),
         RULES_FILE: executor_rules(guard.firewall_policy),
         IMAGE_FILE: guard.facts.image,
         RECORD_FILE: json.dumps(record, indent=1) + "\n",
@@ -74,6 +75,8 @@ def read_pod_files(files: Mapping[str, str], namespace: str) -> Deployed:
     except (AttributeError, ValidationError, json.JSONDecodeError, KeyError, TypeError):
         raise PolicyError(f"{RECORD_FILE} is damaged, or was written by a version that this one cannot read") from None
     intent = policy.model_copy(update=declared | dict.fromkeys(SERVICES, ()))
+    if intent.moving_exceptions:
+        policy = policy.model_copy(update={"exceptions": [*policy.exceptions, *intent.moving_exceptions]})
     return Deployed(Guard(intent, facts), policy, files.get(RULES_FILE, ""))
 
 

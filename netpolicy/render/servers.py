@@ -25,7 +25,7 @@ from netpolicy.render.layout import (
 from netpolicy.render.nftables import gateway_rules
 from netpolicy.render.pod import MOUNT, checksum, firewall_container, resources, unprivileged, with_pull_secrets
 from netpolicy.render.server_options import Resources
-from netpolicy.render.unbound import unbound_files
+from netpolicy.render.unbound import launcher, unbound_files
 
 # Fails unless an upstream answers, so a wrong TLS name stops the rollout instead of causing an outage.
 _REAL_LOOKUP = (
@@ -84,7 +84,7 @@ class Server(NamedTuple):
         # A new config has a new name. That rolls the pods, and leaves the old ones theirs until they are gone.
         name = f"{self.role}-{checksum(json.dumps(files))[:10]}"
         config = manifest("ConfigMap", name, namespace, immutable=True, **config_body(files))
-        pod = with_pull_secrets(self._pod(facts, name), facts.pull_secrets)
+        pod = with_pull_secrets(self._pod(facts, name, launcher(files)), facts.pull_secrets)
         template = {"metadata": {"labels": ours}, "spec": pod if "data" in config else _unpacking(pod, image)}
         selector = {"matchLabels": ours}
         spec = {
@@ -100,11 +100,11 @@ class Server(NamedTuple):
             files, config, deployment, manifest("PodDisruptionBudget", self.role, namespace, ours, spec=budget)
         )
 
-    def _pod(self, facts: Facts, config_map: str) -> Manifest:
+    def _pod(self, facts: Facts, config_map: str, launcher: list[str]) -> Manifest:
         container = {
             "name": self.role,
             "image": facts.image,
-            "command": self.command,
+            "command": [*launcher, *self.command],
             "workingDir": FOLDER,
             "volumeMounts": [MOUNT],
             "securityContext": unprivileged(),
@@ -162,7 +162,7 @@ def _unpacking(pod: Manifest, image: str) -> Manifest:
 SERVERS = {
     RESOLVER: Server(
         RESOLVER,
-        lambda guard: unbound_files(guard.server_policy),
+        lambda guard: unbound_files(guard.server_policy, guard.cluster_names),
         ["/usr/sbin/unbound", "-c", "unbound.conf"],
         health={"tcpSocket": {"port": ports.DNS}},
         on_stop="sleep 5",

@@ -1,18 +1,23 @@
 """The controlled resolver.
 
 Invariant: an answer with one forbidden address is replaced whole, by 0.0.0.0 or ::. Dropping only that address
-(Unbound's `private-address`) would make a mixed answer look clean to the client.
+(Unbound's `private-address`) would make a mixed answer look clean to the client. The one way to a forbidden address
+is to ask for an exception's exact name.
 """
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import resources
 
 from netpolicy.core import ports
-from netpolicy.core.names import patterns_for
+from netpolicy.core.names import canonical_name, patterns_for
 from netpolicy.core.policy import Policy
-from netpolicy.core.table import FAMILIES
+from netpolicy.core.ranges import Address
 from netpolicy.render.text import HEADER, block, document
 
 SINKS = {4: "0.0.0.0", 6: "::"}
+_KINDS = {4: "A", 6: "AAAA"}
 
 # Names with which verification sees the filters work.
 _OWN_ZONE = "netpolicy.alt"
@@ -24,28 +29,92 @@ _OWN_RECORDS = [
 _APEX = ("$TTL 5", "@ SOA localhost. nobody.invalid. 1 3600 600 86400 5", "@ NS localhost.")
 _BUILT_IN_ZONES = ("home.arpa", "127.in-addr.arpa", "1" + ".0" * 31 + ".ip6.arpa")  # Unbound would answer these
 
+# The exceptions' names are a response policy zone, which matches exact names and can be replaced in one step.
+_EXCEPTIONS = "exceptions.rpz"
+_FOLLOWER, _FOLLOWED = "follow_names.py", "followed.json"
+_WRITABLE = "/dev/shm"  # the one such folder in a read-only container
+_CONTROL = f"""
+# For {_FOLLOWER}, which rewrites that zone.
+remote-control:
+  control-enable: yes
+  control-interface: "{_WRITABLE}/unbound.sock"
+"""
 
-def unbound_files(policy: Policy) -> dict[str, str]:
+
+@dataclass(frozen=True)
+class ClusterNames:
+    """What a cluster adds to a policy."""
+
+    services: Mapping[str, Sequence[Address]] = field(default_factory=dict)
+    """The addresses of the exceptions' Services, under each of their names."""
+    dns: Sequence[Address] = ()
+    """Where to follow a name whose address changes. Empty: at the upstreams."""
+    search: Sequence[str] = ()
+    """The domains under which an unguarded pod tries a name there. The last is the cluster's own."""
+
+
+def unbound_files(policy: Policy, cluster: ClusterNames | None = None) -> dict[str, str]:
     """unbound.conf and the files that it names, to be read from the working directory."""
-    patterns = policy.partner_set.open_patterns
+    cluster = cluster or ClusterNames()
+    names = {*cluster.services, *(peer.host for peer in policy.moving_exceptions)}
+    closed_above = {name for name in names if not _subdomains_resolve(name, policy)}
     files = {
-        "unbound.conf": _config(policy, patterns),
         "forbidden.conf": document(["server:", block(_sinks(policy), 2)]),
         "verify.zone": _zone(_OWN_ZONE, _OWN_RECORDS),
     }
-    if patterns:
-        files["partners.rpz"] = _zone("partners.rpz", list(_unlisted_halves(patterns)))
-    return files
+    zones = {}
+    if names:
+        records = [f"{name} {_KINDS[a.version]} {a}" for name, addresses in cluster.services.items() for a in addresses]
+        zone = _zone(_EXCEPTIONS, records)
+        files |= _following(policy, cluster, zone) if policy.moving_exceptions else {_EXCEPTIONS: zone}
+        zones[_EXCEPTIONS] = f"{_WRITABLE}/{_EXCEPTIONS}" if policy.moving_exceptions else _EXCEPTIONS
+    if halves := list(_unlisted_halves(policy.partner_set.open_patterns or frozenset(), closed_above)):
+        files["partners.rpz"] = _zone("partners.rpz", halves)
+        zones["partners.rpz"] = "partners.rpz"
+    return {"unbound.conf": _config(policy, closed_above, zones), **files}
 
 
-def _config(policy: Policy, patterns: frozenset[str] | None) -> str:
-    refused = [f'local-zone: "{zone}." always_refuse' for zone in (*sorted(policy.internal_domains), *_BUILT_IN_ZONES)]
-    if patterns is not None:
-        zones = sorted({_OWN_ZONE, *(pattern.removeprefix("*.") for pattern in patterns)})
+def launcher(files: Mapping[str, str]) -> list[str]:
+    """What comes before a server's command line, given its files."""
+    return ["python3", "-I", _FOLLOWER, _FOLLOWED] if _FOLLOWER in files else []
+
+
+def _subdomains_resolve(name: str, policy: Policy) -> bool:
+    patterns = policy.partner_set.open_patterns
+    return not policy.is_internal(name) and (patterns is None or not patterns.isdisjoint(patterns_for(f"*.{name}")))
+
+
+def _following(policy: Policy, cluster: ClusterNames, zone_head: str) -> dict[str, str]:
+    def asked_as(name: str) -> list[str]:
+        searched = cluster.search if cluster.dns and not name.endswith(f".{cluster.search[-1]}") else ()
+        return list(filter(canonical_name, [*(f"{name}.{domain}" for domain in searched), name]))
+
+    ranges = policy.moving_ranges
+    config = {
+        "ranges": {name: list(map(str, networks)) for name, networks in ranges.items()},
+        "asked_as": {name: asked_as(name) for name in ranges},
+        "servers": [(str(a), "") for a in cluster.dns] or [(str(u.address), u.tls_name) for u in policy.upstreams],
+        "zone": _EXCEPTIONS,
+        "zone_file": f"{_WRITABLE}/{_EXCEPTIONS}",
+        "zone_head": zone_head,
+    }
+    program = resources.files("netpolicy").joinpath(f"cluster/{_FOLLOWER}").read_text()
+    return {_FOLLOWED: json.dumps(config, indent=1) + "\n", _FOLLOWER: program}
+
+
+def _config(policy: Policy, opened: set[str], zone_files: dict[str, str]) -> str:
+    """`opened` are exceptions' names in zones that are refused. Of two policy zones, the first one decides."""
+    closed = (*sorted(policy.internal_domains), *_BUILT_IN_ZONES)
+    refused = [f'local-zone: "{zone}." always_refuse' for zone in closed if zone not in opened]
+    if (patterns := policy.partner_set.open_patterns) is not None:
+        zones = {_OWN_ZONE, *(pattern.removeprefix("*.") for pattern in patterns)}
         refused += ["", "# Partners and egress hosts alone.", 'local-zone: "." always_refuse']
-        refused += [f'local-zone: "{zone}." always_transparent' for zone in zones]
+        refused += [f'local-zone: "{zone}." always_transparent' for zone in sorted(zones - opened)]
+    if opened:
+        refused += ["", f"# Exceptions, which {_EXCEPTIONS} answers."]
+        refused += [f'local-zone: "{zone}." always_transparent' for zone in sorted(opened)]
     upstreams = [f"forward-addr: {u.address}@{ports.DNS_OVER_TLS}#{u.tls_name}" for u in policy.upstreams]
-    response_policy = '\nrpz:\n  name: "partners.rpz."\n  zonefile: "partners.rpz"\n' if patterns else ""
+    response_policy = "".join(f'\nrpz:\n  name: "{zone}."\n  zonefile: "{file}"\n' for zone, file in zone_files.items())
     return f"""{HEADER}server:
   interface: 0.0.0.0
   interface: ::0
@@ -89,21 +158,21 @@ auth-zone:
   name: "{_OWN_ZONE}."
   zonefile: "verify.zone"
   for-downstream: no
-{response_policy}"""
+{response_policy}{_CONTROL if policy.moving_exceptions else ""}"""
 
 
 def _sinks(policy: Policy) -> Iterator[str]:
-    for family, kind in zip(FAMILIES, ("A", "AAAA"), strict=True):
+    for family, kind in _KINDS.items():
         for network in policy.table.networks[family]:
             yield f'response-ip: {network} redirect  response-ip-data: {network} "{kind} {SINKS[family]}"'
 
 
-def _unlisted_halves(patterns: frozenset[str]) -> Iterator[str]:
+def _unlisted_halves(patterns: frozenset[str], more_zones: set[str]) -> Iterator[str]:
     """A local zone opens a name and all under it. Close the half that was not listed.
 
     Saying "passthru" for the other half lets its CNAMEs lead anywhere, even under its own name.
     """
-    for zone in sorted({pattern.removeprefix("*.") for pattern in patterns}):
+    for zone in sorted({pattern.removeprefix("*.") for pattern in patterns} | more_zones):
         for owner in (zone, f"*.{zone}"):
             yield f"{owner} CNAME {'.' if patterns.isdisjoint(patterns_for(owner)) else 'rpz-passthru.'}"
 

@@ -9,6 +9,7 @@ from itertools import chain
 
 from netpolicy.cluster.adoption import is_spared, spared_pods
 from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.dependencies import stale_dependencies
 from netpolicy.cluster.discovery import addresses_in_use, with_cluster_addresses
 from netpolicy.cluster.objects import differences
 from netpolicy.cluster.workloads import is_ready, live_pods, loaded_rules
@@ -39,6 +40,8 @@ def drift_checks(cluster: Cluster, deployed: Deployed, intended: Policy | None) 
         yield Check(Layer.ADMISSION, "is in force", Status.FAIL, f"no: {why}")
     if deployed.facts.adopting:
         yield _adoption(cluster, deployed.facts.namespace)
+    if deployed.facts.dependencies or deployed.facts.cluster_dns:
+        yield _findings(Layer.POLICY, "its Services are as they were", iter(stale_dependencies(cluster, deployed)))
     if deployed.facts.version == VERSION:
         yield from _against_the_manifests(cluster, deployed, manifests(deployed.guard))
     else:
@@ -89,6 +92,9 @@ def _policy(cluster: Cluster, deployed: Deployed, intended: Policy) -> Iterator[
     intent = intended.model_copy(update=dict.fromkeys(layout.SERVICES, ()))
     if bool(intent.proxy) != bool(deployed.policy.proxy):
         yield "proxy differs"
+        return
+    if set(intent.service_exceptions) != set(deployed.guard.intent.service_exceptions):
+        yield "exceptions differs"
         return
     wanted = Guard(intent, with_cluster_addresses(deployed.facts, intent, cluster)).policy
     yield from (

@@ -43,11 +43,21 @@ def _probe(address: Address, port: int, udp: bool) -> Probe:
     return "connect", {"address": str(address), "port": port, "udp": udp, "sources": list(ports.PROBE_SOURCES)}
 
 
+def _excepted(policy: Policy) -> dict[Address, str]:
+    """An address of each exception, with its host. Port 443 of a public one is like that of any public host."""
+    found = [(peer.address, peer.host) for peer in policy.fixed_exceptions]
+    found += [
+        (network[-1], host) for host, ranges in policy.moving_ranges.items() for network in (ranges[0], ranges[-1])
+    ]
+    return {address: host for address, host in reversed(found) if policy.denial(address)}
+
+
 def _targets(policy: Policy) -> Iterator[tuple[str, Address, int, bool]]:
     opened = {(peer.address, peer.port) for peer in (policy.proxy, *policy.fixed_exceptions) if peer}
     opened |= {(address, ports.DNS) for address in policy.resolver}
     wanted = [(label, address, ports.HTTPS, False) for address, label in forbidden_addresses(policy).items()]
     wanted += [("metadata 169.254.169.254, port 80", ip_address("169.254.169.254"), 80, False)]
+    wanted += [(f"exception {host} at {a}, port 443", a, ports.HTTPS, False) for a, host in _excepted(policy).items()]
     for address in PUBLIC:
         version = f"IPv{address.version}"
         wanted += [

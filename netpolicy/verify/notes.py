@@ -31,6 +31,8 @@ def notes_on_what_stays(facts: Facts, occupants: Occupants) -> Iterator[str]:
         yield f"the guard is being removed, and is still needed by {users}" if users else _SAFE_TO_DESTROY
     if not facts.enforced and not facts.removing:
         yield "the guard is not enforced yet: guard your workloads, then remove `enforce: false` and run `pulumi up`"
+    if hosts := some_of(facts.earlier_openings or ()):
+        yield f"older pods still reach {hosts} as they did; once they are replaced, `pulumi up` closes that"
     for path in facts.earlier_paths:
         yield (
             f"the earlier way out ({path.egress}) stays open for the pods that started with it; "

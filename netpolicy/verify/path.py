@@ -12,7 +12,7 @@ from netpolicy.render.text import socket_text
 from netpolicy.verify.firewall import firewall_checks
 from netpolicy.verify.gateway import gateway_checks, proxy_header
 from netpolicy.verify.report import Check, Layer, Status, check
-from netpolicy.verify.resolver import resolve, resolver_answers, resolver_checks
+from netpolicy.verify.resolver import exception_checks, resolve, resolver_answers, resolver_checks
 from netpolicy.verify.session import Session
 
 _DELIVERED = "the approved callback"
@@ -34,6 +34,7 @@ def path_checks(session: Session, policy: Policy, approved: CallbackUrl, familie
         yield Check(Layer.CALLBACK, _DELIVERED, Status.FAIL, "not sent, for want of a resolver")
         return
     yield from resolver_checks(session, policy)
+    yield from exception_checks(session, policy)
 
     try:
         found = [approved.address] if approved.address else resolve(session, policy, approved.host)

@@ -47,7 +47,7 @@ def verify_cluster(
                 problem = "the pod has no firewall; nothing was probed"
                 checks.append(Check(Layer.NFTABLES, "probes cannot leave", Status.FAIL, problem))
             # Last, because adding the prober made the kubelet bring the pod's policy file up to date.
-            checks += client_checks(cluster, pod, policy, notes.append)
+            checks += client_checks(cluster, pod, policy.as_clients_read_it, notes.append)
     checks.sort(key=lambda check: list(Layer).index(check.layer))
     return Report(f"pod {namespace}/{pod['metadata']['name']}", checks, notes)
 

@@ -6,6 +6,7 @@ from ipaddress import ip_address
 
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
+from netpolicy.core.table import contains
 from netpolicy.render.unbound import MIXED_NAME, SINKS
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Probe, Session
@@ -48,6 +49,15 @@ def resolver_checks(session: Session, policy: Policy) -> Iterator[Check]:
         yield check(
             Layer.RESOLVER, f"mixed IPv{family} answer", answer["addresses"] == [SINKS[family]], "denied", problem
         )
+
+
+def exception_checks(session: Session, policy: Policy) -> Iterator[Check]:
+    """The names whose addresses change. None of them is dialled."""
+    for name, ranges in policy.moving_ranges.items():
+        found = resolve(session, policy, name)
+        outside = ", ".join(str(address) for address in found if not contains(ranges, address))
+        problem = f"NOT DENIED: {outside}" if outside else "it has no address in its cidrs; see the resolver's log"
+        yield check(Layer.RESOLVER, f"exception {name}", bool(found) and not outside, "inside its cidrs", problem)
 
 
 def _query(policy: Policy, name: str, kind: str) -> Probe:
