@@ -91,7 +91,8 @@ class Names:
                 else:
                     response, _ = dns.query.udp_with_fallback(query, address, SECONDS)
                 if response.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN):
-                    return [str(item) for rrset in response.answer if rrset.rdtype.name == kind for item in rrset]
+                    asked = query.question[0].rdtype
+                    return [str(item) for rrset in response.answer if rrset.rdtype == asked for item in rrset]
         return None
 
 
