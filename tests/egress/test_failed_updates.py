@@ -131,11 +131,11 @@ def test_second_proof_does_without_a_stand_in_where_none_is_admitted(failing):
     assert any(pod.manifest["spec"].get("ephemeralContainers") for pod in pods.ready_pods(NAMESPACE))
 
 
-def test_executors_an_image_that_does_not_start(world, failing):
+def test_executors_an_image_that_does_not_start_and_pulumi_never_records_it(world, failing):
     def deployed():
         return get("deployment", "-n", NAMESPACE, "executor")["spec"]["template"]["spec"]["containers"][0]["image"]
 
-    with going_wrong(world, failing, executor=EXECUTOR | {"image": TYPO}):
+    with going_wrong(world, failing, executor=EXECUTOR | {"image": TYPO}), failing.recording_nothing():
         failing.interrupted_up(signal.SIGINT, when=lambda: deployed() == TYPO)
     assert deployed() == images.AGENT
 

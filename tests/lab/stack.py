@@ -89,6 +89,14 @@ class Stack:
                 pulumi.kill()
 
     @contextmanager
+    def recording_nothing(self):
+        """The worst that an interruption can do: the cluster has the change, and the stack's state does not."""
+        state = self.folder / "earlier-state.json"
+        self.pulumi("stack", "export", "--file", state)
+        yield
+        self.pulumi("stack", "import", "--file", state)
+
+    @contextmanager
     def as_released(self):
         """Run the released version's code on this stack."""
         self.variables = {"PYTHONPATH": str(release.source())}
