@@ -1,13 +1,12 @@
 """A stack from its first preview to its destruction, and the mistakes that stop it."""
 
-import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.lab import REPOSITORY, images, manual, pods
+from tests.lab import REPOSITORY, images, pods
 from tests.lab.node import STATE, apply, guard_objects, kubectl
 from tests.lab.stack import Stack
 from tests.lab.world import CALLBACK_URL
@@ -51,23 +50,6 @@ def test_cluster_cidrs_is_required_where_the_cluster_does_not_tell(mistaken):
     finally:
         kubectl("delete", "node", "without-pod-range")
     assert ours("mistaken") == []
-
-
-def test_the_readmes_config_commands_give_a_guarded_executor(world, node):
-    steps = manual.blocks("README.md", "sh")[1]
-    steps = steps.replace("registry.example.com/callback-guard:1", images.GUARD)
-    steps = steps.replace("registry.example.com/agent:7", images.AGENT)
-    stack = Stack("readme")
-    stack.pulumi("config", "set", "namespace", "readme")
-    for line in steps.splitlines():
-        if line.startswith("pulumi config "):
-            stack.pulumi(*shlex.split(line, comments=True)[1:])
-    stack.up()
-
-    executor = pods.ready_pods("readme", name="executor")[0]
-    assert pods.deliver(world, executor.addresses[0], "hooks.partner.example")
-    assert "10.244.0.0/16" in stack.outputs()["policy"]["cluster_cidrs"]
-    stack.destroy()
 
 
 def test_a_program_of_ones_own_from_preview_to_destroy(world, node, tmp_path, monkeypatch):

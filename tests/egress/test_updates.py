@@ -1,4 +1,4 @@
-"""Ordinary updates under a flow of callbacks, up to taking the guard off. Each costs no more than it must."""
+"""Ordinary updates under a flow of callbacks, on a cluster without injection. Each costs no more than it must."""
 
 import json
 import shlex
@@ -15,13 +15,13 @@ from tests.lab.world import CALLBACK_URL, PUBLIC4, PUBLIC6
 
 NAMESPACE = "updating"
 HOOKS = {"host": "hooks.partner.example", "cidrs": [PUBLIC4, PUBLIC6]}
-BASE = {"executor": EXECUTOR, "callback_url": CALLBACK_URL}
+BASE = {"executor": EXECUTOR, "inject": False, "callback_url": CALLBACK_URL}
 
 
 @pytest.fixture(scope="module")
 def updating(node):
     stack = Stack(NAMESPACE)
-    stack.configure(executor=EXECUTOR, partners=[HOOKS])
+    stack.configure(executor=EXECUTOR, inject=False, partners=[HOOKS])
     stack.up()
     workloads.apply_agent(NAMESPACE)
     yield stack
@@ -30,7 +30,7 @@ def updating(node):
 
 
 def test_ten_thousand_partners_and_ranges_and_a_node_restart_no_executor(world, updating):
-    updating.configure(executor=EXECUTOR, partners=[HOOKS])
+    updating.configure(executor=EXECUTOR, inject=False, partners=[HOOKS])
     updating.up()
     agents, running = (address_of(NAMESPACE), address_of(NAMESPACE, workloads.NAME)), pods.uids(NAMESPACE)
     assert "not_partner" in pods.ask_agent(agents[1], "https://v4.partner.example/")["error"]["message"]
@@ -68,19 +68,32 @@ def test_an_image_update_strands_nobody(world, updating, verify):
     assert f"leaves no room for {images.GUARD}, which StatefulSet theirs" in updating.failed_up()
 
 
-def test_taking_the_guard_off_by_the_manual(world, node, verify):
+def test_putting_the_guard_on_and_taking_it_off_by_the_manual(world, node, verify):
     name = "leaving"
     kubectl("create", "namespace", name)
     stack = Stack(name)
-    stack.configure(create_namespace=False)
-    stack.up()
-    workloads.apply_agent(name, "Deployment")
-    [guarded] = pods.ready_pods(name)
-    steps = [shlex.split(line, comments=True) for line in manual.blocks("docs/changing.md", "sh")[-1].splitlines()]
-    assert [step[0] for step in steps] == ["pulumi", "pulumi", "kubectl", "kubectl", "pulumi", "pulumi"]
+    stack.configure(create_namespace=False, inject=False)
+    workloads.apply_agent(name, "Deployment", patch_from=None)
+    on, off = (
+        [shlex.split(line, comments=True) for line in manual.blocks(page, "sh")[-1].splitlines()]
+        for page in ("docs/adopting.md", "docs/changing.md")
+    )
+    assert [step[0] for step in on] == ["pulumi", "pulumi", "kubectl", "pulumi", "pulumi"]
+    assert [step[0] for step in off] == ["pulumi", "pulumi", "kubectl", "kubectl", "pulumi", "pulumi"]
 
     with steady_flow(world, address_of(name, workloads.NAME)):
-        stack.pulumi(*steps[0][1:])
+        assert f"new pods of Deployment {name}/theirs will be refused" in stack.pulumi("preview")
+        stack.pulumi(*on[0][1:])
+        assert "the guard is not enforced yet" in stack.up()
+        kubectl("run", "-n", name, "unguarded", f"--image={images.BARE}", "--dry-run=server")
+        workloads.apply_agent(name, "Deployment")
+        stack.pulumi(*on[3][1:])
+        stack.up()
+        with pytest.raises(RuntimeError, match="netpolicy inject"):
+            kubectl("run", "-n", name, "unguarded", f"--image={images.BARE}", "--dry-run=server")
+        [guarded] = pods.ready_pods(name)
+
+        stack.pulumi(*off[0][1:])
         assert "is still needed by Deployment theirs" in stack.up()
         assert guarded.try_every_decoy() == {"ECONNREFUSED"}
         assert "admission" in verify("--namespace", name)["failed_layers"]

@@ -65,7 +65,8 @@ def apply(manifest, *arguments):
 
 def guard_objects(namespace):
     """Whatever a guard of this namespace has in the cluster, but for the namespaces themselves."""
-    admission = kubectl("get", "validatingadmissionpolicies,validatingadmissionpolicybindings", "--output=name").split()
+    kinds = (f"{verb}admissionpolic{end}" for verb in ("validating", "mutating") for end in ("ies", "ybindings"))
+    admission = kubectl("get", ",".join(kinds), "--output=name").split()
     beside_servers = kubectl("get", "deploy,service,netpol,pdb", "-n", f"{namespace}-guard", "--output=name").split()
     beside_executors = kubectl("get", "configmap,netpol", "-n", namespace, "--output=name").split()
     ours = [name for name in admission if f".{namespace}." in name]
