@@ -43,6 +43,7 @@ class StackConfig(Policy):
     removing: bool = False
     enforce: bool = True
     inject: bool = True
+    socket_balancing: bool | None = None
     image_pull_secrets: tuple[str, ...] = ()
     servers: ServerOptions = Field(default_factory=ServerOptions)
     executor: ExecutorConfig | None = None

@@ -50,6 +50,7 @@ class EgressGuard(pulumi.ComponentResource):
         removing: bool = False,
         enforce: bool = True,
         inject: bool = True,
+        socket_balancing: bool | None = None,
         image_pull_secrets: Sequence[str] = (),
         servers: ServerOptions | Mapping[str, Any] | None = None,
         opts: pulumi.ResourceOptions | None = None,
@@ -62,6 +63,7 @@ class EgressGuard(pulumi.ComponentResource):
         :param removing: The first step of taking the guard off. Guarded pods go on working, and others may start.
         :param enforce: False deploys the servers and leaves pods alone, so that workloads can be guarded beforehand.
         :param inject: Guard every new pod as it is made, if the cluster serves MutatingAdmissionPolicy.
+        :param socket_balancing: Whether the CNI balances Services inside pods' sockets. By default it is found out.
         :param image_pull_secrets: For `image`. Each is the `name` of a Secret in `namespace`, or `elsewhere/name`.
         :param servers: The replicas, resources and placement of the resolver and the gateway.
         """
@@ -79,6 +81,7 @@ class EgressGuard(pulumi.ComponentResource):
             removing=removing,
             enforce=enforce,
             inject=inject,
+            socket_balancing=socket_balancing,
             pull_secrets=pull_secrets.origins(image_pull_secrets, namespace),
             servers=ServerOptions.parse(servers or {}) if not isinstance(servers, ServerOptions) else servers,
         )

@@ -35,6 +35,7 @@ class Request:
     removing: bool
     enforce: bool
     inject: bool
+    socket_balancing: bool | None
     pull_secrets: dict[str, str]
     """By name: the namespace that holds the original."""
     servers: ServerOptions
@@ -48,6 +49,7 @@ class Request:
             enforced=self.enforce,
             pull_secrets=tuple(self.pull_secrets),
             servers=self.servers,
+            socket_balancing=self.socket_balancing,
         )
 
 

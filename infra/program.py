@@ -27,6 +27,7 @@ def main() -> None:
         removing=config.removing,
         enforce=config.enforce,
         inject=config.inject,
+        socket_balancing=config.socket_balancing,
         image_pull_secrets=config.image_pull_secrets,
         servers=config.servers,
     )

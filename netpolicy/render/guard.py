@@ -84,6 +84,8 @@ class Facts(_Value):
     """Pods from before the guard are running, and the NetworkPolicy passes over them."""
     injection: str = ""
     """The API version of the MutatingAdmissionPolicy that guards new pods. Empty if there is none."""
+    socket_balancing: bool | None = None
+    """Whether the CNI turns a Service's address into a pod's before the pod's firewall sees it. None: find out."""
     pull_secrets: tuple[str, ...] = ()
     """The Secrets with which nodes pull `image`. They have these names in both namespaces."""
     servers: ServerOptions = Field(default_factory=ServerOptions)

@@ -70,6 +70,7 @@ defaults
 # The guard's client: a PROXY header with the address that it checked, then TLS.
 frontend pinned
   {bind(ports.GATEWAY_PINNED)} accept-proxy
+  {bind(ports.RARE[ports.GATEWAY_PINNED])} accept-proxy
   log global
   tcp-request session set-var(sess.pinned) bool(true)
   default_backend judge
@@ -77,6 +78,7 @@ frontend pinned
 # Unmodified clients, sent here by the pod's firewall. The address that they dialled is lost.
 frontend by_sni
   {bind(ports.GATEWAY_SNI)}
+  {bind(ports.RARE[ports.GATEWAY_SNI])}
   log global
   default_backend judge
 

@@ -20,7 +20,8 @@ from netpolicy.render.layout import (
 )
 from netpolicy.render.networkpolicy import network_policies
 from netpolicy.render.pod_config import pod_files
-from netpolicy.render.servers import SERVERS, ServerObjects, service
+from netpolicy.render.servers import SERVERS, ServerObjects
+from netpolicy.render.services import service
 
 # Measured against the memory limits of the servers and the firewall container.
 MAX_PARTNERS = 15_000

@@ -62,6 +62,8 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
         "ingress": _from([executors, rules.server(GATEWAY), stand_in], _DNS),
         "egress": rules.to_upstreams() + rules.to_cluster_dns(),
     }
+    monitoring = facts.servers.monitoring_namespace
+    from_monitoring = _from([_pods(monitoring)], _tcp(ports.GATEWAY_METRICS)) if monitoring else []
     home = servers_namespace(facts.namespace)
     policies = [
         _policy(facts.namespace, NAME, _guarded_pods(facts), egress=of_executors),
@@ -72,7 +74,7 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
             home,
             GATEWAY,
             _role(GATEWAY),
-            ingress=_from([executors, stand_in], _LISTENERS),
+            ingress=_from([executors, stand_in], _LISTENERS) + from_monitoring,
             egress=to_resolver + rules.to_internet(),
         ),
         _policy(home, CANARY, _role(CANARY), ingress=_from([executors], _tcp(ports.CANARY_OPEN, ports.CANARY_CLOSED))),

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from netpolicy.core.document import Section
+from netpolicy.core.fields import KubernetesName
 from netpolicy.render.layout import Manifest
 
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
@@ -38,6 +39,8 @@ class ServerOptions(Section):
     tolerations: tuple[Toleration, ...] = ()
     node_selector: dict[str, Text] = Field(default_factory=dict)
     priority_class: ObjectName | None = None
+    monitoring_namespace: KubernetesName | None = None
+    """Its pods may read the gateway's metrics."""
 
     @property
     def placement(self) -> Manifest:

@@ -1,17 +1,15 @@
 """The resolver and the gateway as Kubernetes objects, kept available through rollouts and node drains."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from netpolicy.core import ports
-from netpolicy.core.ranges import Address
 from netpolicy.render.archive import ARCHIVE, config_body
 from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.haproxy import HEALTH_PATH, haproxy_files
 from netpolicy.render.layout import (
-    CANARY,
     FOLDER,
     GATEWAY,
     NAME,
@@ -37,17 +35,6 @@ WITHOUT_A_GAP: Manifest = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavai
 IMAGE_ANNOTATION = f"{NAME}/image"  # as deployed, whatever a webhook makes of the pods' own
 
 _PACKED = "packed"
-_SERVICE_PORTS = {
-    RESOLVER: [{"name": p.lower(), "protocol": p, "port": ports.DNS} for p in ("UDP", "TCP")],
-    GATEWAY: [{"name": "pinned", "port": ports.GATEWAY_PINNED}, {"name": "by-sni", "port": ports.GATEWAY_SNI}],
-    CANARY: [{"name": "open", "port": ports.CANARY_OPEN}, {"name": "closed", "port": ports.CANARY_CLOSED}],
-}
-
-
-def service(role: str, namespace: str, addresses: Sequence[Address]) -> Manifest:
-    spec = {"selector": labels(role), "ports": _SERVICE_PORTS[role], "ipFamilyPolicy": "PreferDualStack"}
-    fixed = {"clusterIP": str(addresses[0]), "clusterIPs": [str(address) for address in addresses]}
-    return manifest("Service", role, namespace, spec=spec | fixed)
 
 
 def mounted_config(pod: Manifest) -> Manifest:

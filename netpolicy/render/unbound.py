@@ -15,6 +15,7 @@ from netpolicy.core.names import canonical_name, patterns_for
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.render.text import HEADER, block, document
+from netpolicy.render.unbound_running import RUNNING
 
 SINKS = {4: "0.0.0.0", 6: "::"}
 _KINDS = {4: "A", 6: "AAAA"}
@@ -131,8 +132,7 @@ def _config(policy: Policy, opened: set[str], zone_files: dict[str, str]) -> str
   hide-version: yes
   module-config: "respip iterator"
   tls-system-cert: yes
-  incoming-num-tcp: 100
-  outgoing-num-tcp: 100
+{block(RUNNING, 2)}
 
   # Cluster, internal and reverse names.
   unblock-lan-zones: yes
