@@ -15,11 +15,17 @@ from netpolicy.render.text import HEADER, block, document, port_range
 
 HEALTH_PATH = "/healthz"
 
+_LOG_LINE = (
+    "listener=%f from=%[var(sess.pod)] to=%[var(sess.to)] server=%s denial=%[var(sess.denial)] end=%ts bytes=%U/%B"
+    " host=%[var(sess.host)]"
+)
 _RULE = "tcp-request content"
 _JUDGE_ADDRESS = (
     f"{_RULE} set-var(sess.denial) dst,map_ip(forbidden4.map) if !denied !ipv6",
     f"{_RULE} set-var(sess.denial) dst,map_ip(forbidden6.map) if !denied ipv6",
 )
+# A listener of both families sees an IPv4 peer as ::ffff:a.b.c.d.
+_NOTE_POD = "tcp-request session set-var(sess.pod) fc_src,ipmask(32,128)"
 _NOT_PARTNER = f"{_RULE} set-var(sess.denial) str({Category.NOT_PARTNER}) if !denied"
 
 
@@ -64,15 +70,17 @@ defaults
   timeout server 15m
   timeout client-fin 30s
   option clitcpka
-  # One line a connection, with no hostname. fc_src is the real peer, whatever its PROXY header claims.
-  log-format "listener=%f from=%[fc_src] to=%[dst] server=%s denial=%[var(sess.denial)] end=%ts bytes=%U/%B"
+  # One line a connection. fc_src is the real peer, whatever its PROXY header claims. A callback has no host here.
+  log-format "{_LOG_LINE}"
 
 # The guard's client: a PROXY header with the address that it checked, then TLS.
 frontend pinned
   {bind(ports.GATEWAY_PINNED)} accept-proxy
   {bind(ports.RARE[ports.GATEWAY_PINNED])} accept-proxy
   log global
+  {_NOTE_POD}
   tcp-request session set-var(sess.pinned) bool(true)
+  tcp-request session set-var(sess.to) dst
   default_backend judge
 
 # Unmodified clients, sent here by the pod's firewall. The address that they dialled is lost.
@@ -80,6 +88,7 @@ frontend by_sni
   {bind(ports.GATEWAY_SNI)}
   {bind(ports.RARE[ports.GATEWAY_SNI])}
   log global
+  {_NOTE_POD}
   default_backend judge
 
 backend judge
@@ -90,7 +99,8 @@ backend judge
   acl needs_lookup var(sess.lookup) -m found
   tcp-request inspect-delay 5s
   {_RULE} reject unless {{ req.ssl_hello_type 1 }}
-  {_RULE} set-var(sess.name) req.ssl_sni,lower if {{ req.ssl_sni -m reg -i '^[a-z0-9_.-]+\\z' }}
+  {_RULE} set-var(sess.name) req.ssl_sni,lower if {{ req.ssl_sni -m reg -i '^[a-z0-9_.-]{{1,254}}\\z' }}
+  {_RULE} set-var(sess.host) var(sess.name) if !pinned
   {_RULE} set-var(sess.lookup) bool(true) if !pinned
 
   # The pin.
@@ -102,6 +112,7 @@ backend judge
   {_RULE} do-resolve(sess.address,controlled,ipv{min(families)}) var(sess.name) if !denied needs_lookup
   {_RULE} reject if !denied needs_lookup !{{ var(sess.address) -m found }}
   {_RULE} set-dst var(sess.address) if !denied needs_lookup
+  {_RULE} set-var(sess.to) dst if !denied needs_lookup
 {block((f"{rule} needs_lookup" for rule in _JUDGE_ADDRESS), 2)}
 {block(_partner_addresses(policy), 2) if partners else ""}
   use-server sink if !denied pinned {{ src_port {port_range(ports.PROBE_SOURCES, ":")} }}

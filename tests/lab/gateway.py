@@ -19,6 +19,17 @@ def install():
     return tools.debian("haproxy") / "usr/sbin/haproxy", tools.debian("unbound") / "usr/sbin/unbound"
 
 
+def client_hello(name):
+    """The least that HAProxy takes for the start of TLS, with any bytes as the name."""
+
+    def sized(width, data):
+        return len(data).to_bytes(width) + data
+
+    extensions = sized(2, b"\0\0" + sized(2, sized(2, b"\0" + sized(2, name))))
+    hello = b"\3\3" + bytes(32) + sized(1, b"") + sized(2, b"\xc0\x2f") + sized(1, b"\0") + extensions
+    return b"\x16\3\1" + sized(2, b"\1" + sized(3, hello))
+
+
 @contextmanager
 def running_gateway(policy, namespace=None):
     """HAProxy at `policy.gateway`, in the lab's first namespace or a named one. Yields the path of its log."""

@@ -1,5 +1,6 @@
 """The gateway asks an unfiltered name server here, so that it alone stands between a client and the decoys."""
 
+import socket
 from contextlib import contextmanager
 
 import pytest
@@ -8,7 +9,7 @@ from netpolicy import Policy
 from netpolicy.core import ports
 from netpolicy.verify.gateway import proxy_header
 from netpolicy.verify.prober import https
-from tests.lab.gateway import running_gateway
+from tests.lab.gateway import client_hello, running_gateway
 from tests.lab.network import within
 from tests.lab.waiting import eventually
 from tests.lab.world import CDN, CONTROL_PLANE, DECOYS, MODEL_API, OTHER_DNS, PUBLIC4, PUBLIC6, STRANGER
@@ -27,6 +28,13 @@ class Gateway:
 
     def by_sni(self, host):
         return self._post(ports.GATEWAY_SNI, host, "")
+
+    def logged(self, action, text):
+        """The fields of the first line with this text that the log gains."""
+        start = len(self.log.read_text())
+        action()
+        line = eventually(lambda: next((it for it in self.log.read_text()[start:].split("\n") if text in it), None))
+        return dict(field.split("=") for field in line.split())
 
     def _post(self, port, host, preamble):
         seen = https((self.address, port), host, preamble, post=("/", "{}"))
@@ -87,10 +95,27 @@ class TestAnyPublicHost:
         assert gateway.pinned(HOOKS, PUBLIC4, source=ports.PROBE_SOURCES[0]) == "not TLS"
         assert gateway.pinned(HOOKS, DECOYS["private"], source=ports.PROBE_SOURCES[0]) == "alert"
 
-    def test_the_log_has_the_category_and_no_hostname(self, gateway):
-        gateway.by_sni("metadata.attacker.example")
-        eventually(lambda: "to=169.254.169.254 server=refusal denial=metadata" in gateway.log.read_text(), 10)
-        assert "example" not in gateway.log.read_text()
+    def test_the_log_says_who_was_denied_what(self, gateway):
+        line = gateway.logged(lambda: gateway.by_sni("metadata.attacker.example"), "denial=metadata")
+        assert line["from"] == gateway.address.removesuffix("2") + "1"
+        assert (line["host"], line["to"]) == ("metadata.attacker.example", "169.254.169.254")
+
+    def test_a9_the_log_has_no_hostname_of_a_callback(self, gateway):
+        line = gateway.logged(lambda: gateway.pinned("secret.example", DECOYS["shared"]), f"to={DECOYS['shared']}")
+        assert line["from"] == gateway.address.removesuffix("2") + "1"  # the header claims 0.0.0.0
+        assert line["host"] == "-"
+        assert "secret" not in gateway.log.read_text()
+
+    @pytest.mark.parametrize("name", [b"a denial=forged", b"a\nlistener=forged", b"forged\n", b"forged." * 200])
+    def test_a_hostile_name_forges_nothing_in_the_log(self, gateway, name):
+        def send():
+            with socket.create_connection((gateway.address, ports.GATEWAY_SNI)) as connection:
+                connection.sendall(client_hello(name))
+                connection.recv(100)
+
+        line = gateway.logged(send, "denial=no_hostname")
+        assert (line["host"], line["to"]) == ("-", "-")
+        assert "forged" not in gateway.log.read_text()
 
 
 class TestPartners:
