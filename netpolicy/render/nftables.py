@@ -23,6 +23,7 @@ _IP = {4: "ip", 6: "ip6"}
 _ELEMENTS_A_LINE = 6
 _INBOUND = "0x10000000"  # one bit of the conntrack mark
 _PROBE = f"meta l4proto {{ tcp, udp }} th sport {port_range(ports.PROBE_SOURCES)}"
+_SAFETY_CHECK = f'oif lo {_PROBE} th dport {ports.SAFETY_CHECK} accept comment "verification: is {PROBE_TABLE} loaded?"'
 
 
 def executor_rules(policy: Policy) -> str:
@@ -30,20 +31,14 @@ def executor_rules(policy: Policy) -> str:
     require_enforceable(policy)
     openings = [*_resolver(policy), *_egress_path(policy), *_exceptions(policy), *_verification(policy)]
     table = _table(policy, openings, dials_out=policy.egress == "direct", more=_redirect(policy))
-    return f"""{HEADER}{table}
-# Stops every verification probe that the table above lets through, with an error of its own.
-{_replace(PROBE_TABLE)} {{
-  chain egress {{
-    type filter hook output priority 500; policy accept;
-    {_PROBE} reject with icmpx admin-prohibited
-  }}
-}}
-"""
+    return HEADER + table + _probe_table()
 
 
 def gateway_rules(policy: Policy) -> str:
     """The gateway reaches the resolver and public HTTPS."""
-    return HEADER + _table(policy, list(_resolver(policy)), dials_out=True)
+    listeners = f"{{ {ports.GATEWAY_PINNED}, {ports.GATEWAY_SNI} }}"
+    itself = f'oif lo tcp dport {listeners} accept comment "verification: this replica"'
+    return HEADER + _table(policy, [*_resolver(policy), _SAFETY_CHECK, itself], dials_out=True) + _probe_table()
 
 
 def require_enforceable(policy: Policy) -> None:
@@ -87,6 +82,18 @@ def _table(policy: Policy, openings: list[str], dials_out: bool, more: str = "")
 
 {block([*openings, "", *rules], 4)}
     counter goto refuse comment "everything else"
+  }}
+}}
+"""
+
+
+def _probe_table() -> str:
+    return f"""
+# Stops every verification probe that the table above lets through, with an error of its own.
+{_replace(PROBE_TABLE)} {{
+  chain egress {{
+    type filter hook output priority 500; policy accept;
+    {_PROBE} reject with icmpx admin-prohibited
   }}
 }}
 """
@@ -154,7 +161,7 @@ def _into(ranges: Iterable[Network]) -> Iterator[str]:
 
 
 def _verification(policy: Policy) -> Iterator[str]:
-    yield f'oif lo {_PROBE} th dport {ports.SAFETY_CHECK} accept comment "verification: is {PROBE_TABLE} loaded?"'
+    yield _SAFETY_CHECK
     sources, canary = port_range(ports.CANARY_SOURCES), f"{{ {ports.CANARY_OPEN}, {ports.CANARY_CLOSED} }}"
     for address in policy.canary:
         yield f'{_to(address)} tcp sport {sources} tcp dport {canary} accept comment "verification: canary"'
