@@ -13,7 +13,7 @@ import typer
 
 from netpolicy.cli.options import Json, PolicyFile, load_policy, show
 from netpolicy.core.category import Category
-from netpolicy.core.names import canonical_name
+from netpolicy.core.names import canonical_name, patterns_for
 from netpolicy.core.peers import NEVER_OPENED, AnyDependency, Dependency, ServiceDependency
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
@@ -30,11 +30,15 @@ class Finding:
     category: str | None
     rule: str
     layers: Sequence[Layer] = ()
+    open_to_pod: bool = False
+    """Whether `egress_hosts` lets the pod's other clients call it."""
 
     def __str__(self) -> str:
         target = self.target if self.target.isprintable() else ascii(self.target)
         if self.allowed:
             return f"allowed  {target}  {self.rule}"
+        if self.open_to_pod:
+            return f"pod only {target}  {self.category}: {self.rule}"
         return f"denied   {target}  {self.category}: {self.rule}; stopped by {', '.join(self.layers)}"
 
 
@@ -46,7 +50,8 @@ def check(
 ) -> None:
     """Say whether a callback is allowed, by which rule, and which layers would stop it.
 
-    Exits with 0 if all are allowed, 1 if any is denied, and 2 for a bad policy or call.
+    Exits with 0 if all are allowed, 1 if any is denied, and 2 for a bad policy or call. A host in egress_hosts is
+    "pod only": open to the pod's other clients, and denied as a callback.
 
     \b
     Example: netpolicy check --policy policy.yaml https://hooks.example.com/a2a 169.254.169.254
@@ -60,6 +65,10 @@ def check(
 def _judge(target: str, policy: Policy, offline: bool) -> Finding:
     with suppress(ValueError):
         return _judge_address(target, ip_address(target), policy)
+    if (name := canonical_name(target)) and _is_egress_host(name, policy):  # as the key has it, with no https://
+        finding = _judge(f"https://{name}/", policy, offline)
+        if not finding.allowed:
+            return replace(finding, target=target)
     addresses: list[Address] = []
     try:
         url = parse_url(target)
@@ -77,10 +86,25 @@ def _judge(target: str, policy: Policy, offline: bool) -> Finding:
     except CallbackRejected as error:
         if forbidden := next(filter(policy.denial, addresses), None):
             return _judge_address(target, forbidden, policy, resolved=not url.address)
+        if error.category is Category.NOT_PARTNER and not url.address and _is_egress_host(url.host, policy):
+            return _judge_egress_host(target, url.host, policy, offline)
         by_name = not addresses and (
             error.category is not Category.NOT_PARTNER or not policy.partner_set.resolves(url.host)
         )
         return Finding(target, False, error.category, error.reason, _layers(error.category, policy, by_name))
+
+
+def _is_egress_host(host: str, policy: Policy) -> bool:
+    return any(pattern in policy.egress_hosts for pattern in patterns_for(host))
+
+
+def _judge_egress_host(target: str, host: str, policy: Policy, offline: bool) -> Finding:
+    """Still denied as a callback. Its name opens no forbidden address to the pod."""
+    with suppress(dns.exception.DNSException):
+        if forbidden := next(filter(policy.denial, [] if offline else _resolve(host, policy)), None):
+            return _judge_address(target, forbidden, policy, resolved=True)
+    rule, layers = "no callback, but open to the pod (egress_hosts)", _layers(Category.NOT_PARTNER, policy, False)
+    return Finding(target, False, Category.NOT_PARTNER, rule, layers, open_to_pod=True)
 
 
 def _answered_as(host: str, policy: Policy) -> Category | None:
