@@ -1,3 +1,30 @@
 """The resolver's settings that no policy changes: its capacity, its patience with upstreams, and its log."""
 
+from collections.abc import Mapping
+from importlib import resources
+
+from netpolicy.core.names import INTERNAL_DOMAINS
+from netpolicy.render.text import HEADER
+
 RUNNING = ("incoming-num-tcp: 100", "outgoing-num-tcp: 100")
+
+# A file of its own, so that unbound.conf, run by hand, logs no name.
+LOGGED_CONFIG = "logged.conf"
+_FILTER = "log_refusals.py"
+_LOGGED = f"""{HEADER}# Only for use under {_FILTER}. Without it, this logs the hostname of every callback.
+include: "unbound.conf"
+
+server:
+  log-replies: yes
+  log-tag-queryreply: yes
+"""
+
+
+def log_files() -> dict[str, str]:
+    """What the resolver needs beside unbound.conf in order to log the names that it refuses."""
+    return {LOGGED_CONFIG: _LOGGED, _FILTER: resources.files("netpolicy").joinpath(f"cluster/{_FILTER}").read_text()}
+
+
+def log_launcher(files: Mapping[str, str]) -> list[str]:
+    """What comes first in a server's command line, given its files."""
+    return ["python3", "-I", _FILTER, ",".join(INTERNAL_DOMAINS)] if _FILTER in files else []
