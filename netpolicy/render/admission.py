@@ -40,6 +40,7 @@ _ALL_BUT_THE_FIREWALL = (
     f"object.spec.?initContainers.orValue([]).filter(c, c.name != '{FIREWALL}') + object.spec.containers"
 )
 _GUARD_OWNER = f"authorizer.group('{_API}').resource('validatingadmissionpolicybindings').check('delete').allowed()"
+_IS_BINDING = "request.kind.kind == 'Binding'"  # of a pod to a node. The API server copies its labels to the pod.
 
 _SPARED_BY_THE_GUARD_ALONE = (
     f"{NOT_SPARED.passes} || '{PREDATES_LABEL}' in oldObject.metadata.?labels.orValue({{}})"
@@ -92,9 +93,13 @@ def executor_admission(facts: Facts) -> dict[str, Admission]:
     settings = _admission(
         admission_name(namespace, "settings"),
         _named(namespace),
-        [resource_rule("networking.k8s.io", "networkpolicies", *writes), resource_rule("", "configmaps", *writes)],
+        [
+            resource_rule("networking.k8s.io", "networkpolicies", *writes),
+            resource_rule("", "configmaps", *writes),
+            *(resource_rule("", each, "CREATE") for each in ("bindings", "pods/binding")),
+        ],
         _no_widening(),
-        name="object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
+        name=f"{_IS_BINDING} ? '' : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
     )
     return dict(zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, settings), strict=True))
 
@@ -232,6 +237,7 @@ def _no_widening() -> Rules:
             "NetworkPolicies add up, so an egress rule here would widen the guard: "
             "remove it, and list the destination under exceptions in the guard's policy",
         ),
+        _Rule(f"!({_IS_BINDING}) || {NOT_SPARED.passes}", NOT_SPARED.reason),
     ]
 
 

@@ -173,6 +173,8 @@ def test_the_patch_guards_a_kustomize_workload(stack, tmp_path):
         (tmp_path / name).write_text(text)
     kubectl("apply", "--kustomize", tmp_path)
     try:
+        patched = get("deployment", "-n", "agents", "theirs")["spec"]["template"]["spec"]
+        assert refusal(apply, not_injected(patched)) == ""
         kubectl("rollout", "status", "-n", "agents", "deployment/theirs", "--timeout=90s")
         [theirs] = pods.ready_pods("agents", name="theirs")
         assert theirs.curl("https://api.model.example/", "--retry", "3", "--retry-all-errors") == "204"

@@ -13,7 +13,8 @@ from tests.unit.render.pod_cases import BARE
 
 @pytest.fixture(scope="package")
 def kubeconfig():
-    with running_api_server("1.34", "--allow-privileged", "--authorization-mode=RBAC", *tools.SERVE_INJECTION) as path:
+    options = ("--allow-privileged", "--authorization-mode=RBAC", "--feature-gates=PodTopologyLabelsAdmission=true")
+    with running_api_server("1.34", *options, *tools.SERVE_INJECTION) as path:
         yield path
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from netpolicy.cluster.api import ClusterError, wait_for
-from netpolicy.render.layout import PREDATES_LABEL, manifest
+from netpolicy.render.layout import NAME, PREDATES_LABEL, manifest
 from netpolicy.render.manifests import manifests
 from netpolicy.render.pod import unprivileged
 from netpolicy.render.refusals import refusals
@@ -38,6 +38,26 @@ def test_not_even_an_administrator_can_spare_a_guarded_pod(cluster, subresource)
     cluster.change(guarded, {"metadata": {"labels": {"other": "true"}}}, subresource)
     with pytest.raises(ClusterError, match="remove the label"):
         cluster.change(guarded, SPARED, subresource)
+
+
+@pytest.mark.parametrize("door", ["pods/{}/binding", "bindings"])
+def test_the_label_cannot_come_with_the_binding_to_a_node(cluster, door):
+    """The API server copies a Binding's labels to its pod."""
+
+    def labels_once_bound(namespace, labels):
+        new = cluster.create(pod(namespace, BARE, name=NAME if door == "bindings" else "unbound"))
+        name = new["metadata"]["name"]
+        binding = {"metadata": {"name": name, "labels": labels}, "target": {"kind": "Node", "name": "node"}}
+        try:
+            cluster.request("POST", f"/api/v1/namespaces/{namespace}/{door.format(name)}", binding)
+            return cluster.counterpart(new)["metadata"]["labels"]
+        finally:
+            cluster.request("DELETE", f"/api/v1/namespaces/{namespace}/pods/{name}", query={"gracePeriodSeconds": 0})
+
+    assert labels_once_bound("default", {PREDATES_LABEL: "true"}) == {PREDATES_LABEL: "true"}
+    assert labels_once_bound("simple", {"zone": "a"}) == {"zone": "a"}
+    with pytest.raises(ClusterError, match="remove the label"):
+        labels_once_bound("simple", {PREDATES_LABEL: "true"})
 
 
 def test_a_pod_from_before_the_guard_lives_out_its_life(cluster, deployer):

@@ -263,15 +263,33 @@ spec:
       - CREATE
       - UPDATE
       - DELETE
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - bindings
+      operations:
+      - CREATE
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - pods/binding
+      operations:
+      - CREATE
   variables:
   - name: name
-    expression: 'object == null ? oldObject.metadata.name : object.metadata.?name.orValue('''')'
+    expression: 'request.kind.kind == ''Binding'' ? '''' : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('''')'
   validations:
   - expression: variables.name != 'callback-guard' || authorizer.group('admissionregistration.k8s.io').resource('validatingadmissionpolicybindings').check('delete').allowed()
     message: 'callback-guard belongs to the guard: change the policy and run pulumi up'
   - expression: variables.name == 'callback-guard' || object == null || dyn(object).?spec.?egress.orValue([]).size() == 0
     message: 'NetworkPolicies add up, so an egress rule here would widen the guard: remove it, and list the destination under
       exceptions in the guard''s policy'
+  - expression: '!(request.kind.kind == ''Binding'') || !(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({}))'
+    message: 'remove the label callback-guard/predates-the-guard: it is for pods that ran before the guard came'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
