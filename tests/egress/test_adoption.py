@@ -112,7 +112,7 @@ def move_to_a_private_image_and_turn_the_knobs(stack):
     kubectl("create", "secret", "docker-registry", "-n", CACHE, "pull", *login, "--docker-password", registry.PASSWORD)
     kubectl("create", "priorityclass", "guard", "--value=1000")
     stack.pulumi("config", "set", "image", registry.IMAGE)
-    stack.pulumi("config", "set", "--path", "image_pull_secrets[0]", f"{CACHE}/pull")
+    stack.pulumi("config", "set", "--plaintext", "--path", "image_pull_secrets[0]", f"{CACHE}/pull")
     stack.pulumi("config", "set", "servers", json.dumps(KNOBS))
     assert "the guard holds" in stack.up()
     assert selected_pods() == {}

@@ -11,13 +11,22 @@ from pulumi.runtime.stack import wait_for_rpcs
 from pulumi_kubernetes import Provider
 
 from infra import EgressGuard, update
+from infra.revisions import REVISION, revision
 from netpolicy import Policy
 from netpolicy.cluster import uptake
+from netpolicy.cluster.adoption import is_spared
 from netpolicy.cluster.api import ClusterError
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.render.layout import POD_SECURITY_LABEL, describe, manifest
+from netpolicy.render.layout import (
+    INJECTION_VERSIONS,
+    MATCHES_NOTHING,
+    POD_SECURITY_LABEL,
+    PREDATES_LABEL,
+    describe,
+    manifest,
+)
 from netpolicy.render.manifests import manifests
-from tests.unit.cluster.fake import SERVICES, FakeCluster
+from tests.unit.cluster.fake import SERVICES, FakeCluster, running
 
 
 class Engine(pulumi.runtime.Mocks):
@@ -220,3 +229,125 @@ def test_a_damaged_pod_config_is_written_afresh_and_no_image_is_forgotten(engine
     engine.cluster.get("ConfigMap", "callback-guard", "agents")["data"][file] = "{"
     engine.up(image="guard:2")
     assert read_deployed(engine.cluster, "agents").facts.images == ("guard:2", "guard:1")
+
+
+def in_order(engine, *events):
+    return sorted(events, key=engine.events.index) == list(events)
+
+
+@pytest.fixture
+def live(engine, monkeypatch):
+    """A namespace with a running pod, on a cluster that serves injection."""
+    monkeypatch.setattr(engine.cluster, "serves", lambda kind, version: version == INJECTION_VERSIONS[0])
+    engine.cluster.add(manifest("Namespace", "agents"))
+    engine.cluster.add(running("old", "agents", {"containers": [{"name": "app"}]}))
+    return lambda **arguments: engine.up(create_namespace=False, **arguments)
+
+
+def selector(engine):
+    return engine.cluster.get("NetworkPolicy", "callback-guard", "agents")["spec"]["podSelector"]
+
+
+def test_the_first_update_injects_before_it_refuses_and_spares_before_it_denies(engine, live):
+    live()
+    assert in_order(
+        engine,
+        "ConfigMap agents/callback-guard",
+        "MutatingAdmissionPolicyBinding callback-guard.agents.injection",
+        "wait_for_injection",
+        "ValidatingAdmissionPolicyBinding callback-guard.agents.pods",
+        "wait_for_validation",
+        "NetworkPolicy agents/callback-guard",
+    )
+    assert is_spared(engine.cluster.get("Pod", "old", "agents"))
+    assert selector(engine) == {"matchExpressions": [{"key": PREDATES_LABEL, "operator": "DoesNotExist"}]}
+
+    engine.cluster.delete(manifest("Pod", "old", "agents"))
+    live()
+    assert selector(engine) == {}
+
+
+@pytest.mark.parametrize("change", [{"image": "guard:2"}, {"removing": True}])
+def test_a_later_update_admits_before_it_injects(engine, live, change):
+    live()
+    live(**change)
+    assert in_order(
+        engine,
+        "NetworkPolicy agents/callback-guard",
+        "wait_for_validation",
+        "MutatingAdmissionPolicy callback-guard.agents.injection",
+        "wait_for_injection",
+    )
+
+
+def test_a_pod_that_starts_while_the_servers_do_is_spared_too(engine, live, monkeypatch):
+    late = engine.cluster.objects.pop("/api/v1/namespaces/agents/pods/old")
+    monkeypatch.setattr(update, "prove_beside_the_servers", lambda *_, **__: engine.cluster.add(late))
+    live()
+    assert is_spared(engine.cluster.get("Pod", "old", "agents"))
+    assert selector(engine) != {}
+    assert read_deployed(engine.cluster, "agents").facts.adopting
+
+
+@pytest.mark.parametrize("failing", ["wait_for_injection", "wait_for_validation"])
+def test_a_first_update_that_fails_half_way_cuts_no_pod_off_and_can_be_repeated(engine, live, failing):
+    engine.failing = failing
+    with pytest.raises(pulumi.RunError):
+        live()
+    assert not engine.cluster.get("NetworkPolicy", "callback-guard", "agents")
+    engine.failing = None
+    live()
+    assert is_spared(engine.cluster.get("Pod", "old", "agents"))
+
+
+def test_a_pod_that_the_guard_holds_already_is_never_let_go(engine):
+    engine.up()
+    engine.cluster.add(running("unguarded", "agents", {"containers": [{"name": "app"}]}))
+    engine.up()
+    assert not is_spared(engine.cluster.get("Pod", "unguarded", "agents"))
+    assert selector(engine) == {}
+    with pytest.raises(pulumi.RunError, match="the guard is enforced already"):
+        engine.up(enforce=False)
+
+
+def test_an_unenforced_guard_leaves_pods_alone(engine, live):
+    live(enforce=False)
+    assert not is_spared(engine.cluster.get("Pod", "old", "agents"))
+    assert selector(engine) == {"matchLabels": MATCHES_NOTHING}
+
+
+def secret(name, namespace, kind="kubernetes.io/dockerconfigjson"):
+    return manifest("Secret", name, namespace, type=kind, data={".dockerconfigjson": "e30="})
+
+
+def test_a_pull_secret_is_copied_where_it_is_lacking(engine, live):
+    engine.cluster.add(secret("own", "agents"))
+    engine.cluster.add(secret("shared", "default"))
+    spec = live(image_pull_secrets=["own", "default/shared"])
+    assert spec["imagePullSecrets"] == [{"name": "own"}, {"name": "shared"}]
+    copies = [event for event in engine.events if event.startswith("Secret")]
+    assert copies == ["Secret agents-guard/own", "Secret agents/shared", "Secret agents-guard/shared"]
+
+
+@pytest.mark.parametrize("preview", [False, True])
+@pytest.mark.parametrize(
+    ("there", "message"),
+    [
+        ([secret("pull", "default", "Opaque")], "default/pull has the type Opaque"),
+        ([secret("pull", "default"), secret("pull", "agents")], "Secret agents/pull exists, and this stack did not"),
+    ],
+)
+def test_a_pull_secret_that_cannot_be_copied_is_named(engine, live, there, message, preview):
+    for each in there:
+        engine.cluster.add(each)
+    with pytest.raises(pulumi.RunError, match=message):
+        live(preview=preview, image_pull_secrets=["default/pull"])
+
+
+def test_each_change_of_a_spec_has_a_revision_that_no_earlier_one_had():
+    live, seen = None, []
+    for spec in ("good", "good", "bad", "good", "bad", "good"):
+        seen.append(revision(spec, live))
+        live = {"metadata": {"annotations": {REVISION: seen[-1]}}}
+    assert seen[0] == seen[1]
+    assert len(set(seen)) == 5

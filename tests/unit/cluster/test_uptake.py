@@ -1,0 +1,87 @@
+"""Waiting for the API server, on one that takes each policy up a few requests late."""
+
+import time
+
+import pytest
+
+from netpolicy import PolicyError
+from netpolicy.cluster import uptake
+from netpolicy.cluster.api import ClusterError
+from netpolicy.render.pod import firewall_of, protect
+from tests.unit.cluster.fake import guard_of
+
+OURS = ClusterError("ValidatingAdmissionPolicy 'callback-guard.agents.pods' denied request")
+
+
+class Late:
+    """Answers dry runs by `before` for the first five, and by `after` from then on."""
+
+    def __init__(self, before, after):
+        self.before, self.after, self.asked = before, after, 0
+
+    def create(self, pod, dry_run):
+        self.asked += 1
+        return {"spec": (self.before if self.asked <= 5 else self.after)(pod["spec"])}
+
+
+@pytest.fixture(autouse=True)
+def _waiting_takes_no_time(monkeypatch):
+    slept = []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    monkeypatch.setattr(time, "monotonic", lambda: sum(slept))
+
+
+def unchanged(spec):
+    return spec
+
+
+def admitting(*images):
+    def admit(spec):
+        if (firewall_of(spec) or {}).get("image") not in images:
+            raise OURS
+        return spec
+
+    return admit
+
+
+def injecting(image):
+    return lambda spec: protect(spec, guard_of().policy, image)
+
+
+def refusing(message):
+    def refuse(_):
+        raise ClusterError(message, 403)
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("wait", "facts", "before", "after"),
+    [
+        (uptake.wait_for_validation, {}, unchanged, admitting("guard:1")),
+        (uptake.wait_for_validation, {}, admitting("guard:0"), admitting("guard:0", "guard:1")),
+        (uptake.wait_for_validation, {"removing": True}, admitting("guard:1"), unchanged),
+        (uptake.wait_for_injection, {}, unchanged, injecting("guard:1")),
+        (uptake.wait_for_injection, {}, admitting("guard:1"), injecting("guard:1")),
+        (uptake.wait_for_injection, {}, injecting("guard:0"), injecting("guard:1")),
+        (uptake.wait_for_injection, {"removing": True}, injecting("guard:1"), unchanged),
+    ],
+)
+def test_it_waits_until_the_change_shows_and_gives_up_if_it_never_does(wait, facts, before, after):
+    wait(cluster := Late(before, after), guard_of(**facts))
+    assert cluster.asked > 5
+    with pytest.raises(ClusterError, match=r"to take up the admission policy callback-guard\.agents\."):
+        wait(Late(before, before), guard_of(**facts))
+
+
+@pytest.mark.parametrize("wait", [uptake.wait_for_validation, uptake.wait_for_injection])
+def test_a_rule_of_the_clusters_own_delays_an_update_and_does_not_fail_it(wait):
+    wait(Late(refusing("frozen"), refusing("frozen")), guard_of())
+    assert uptake.BLIND_SECONDS <= time.monotonic() < uptake.PATIENCE_SECONDS
+
+
+def test_a_clusters_default_pod_security_is_named_unless_the_guard_will_label_the_namespace():
+    baseline = refusing('pods "x" is forbidden: violates PodSecurity "baseline:latest"')
+    uptake.require_room_for_the_firewall(Late(baseline, baseline), guard_of())
+    with pytest.raises(PolicyError, match="kubectl label --overwrite namespace agents"):
+        uptake.require_room_for_the_firewall(Late(baseline, baseline), guard_of(owns_namespace=False))
