@@ -27,7 +27,7 @@ def verify_cluster(
 ) -> Report:
     """Probe from the named pod, else from the newest guarded one, else from a stand-in. Drift is sought in all."""
     deployed = read_deployed(cluster, namespace)
-    policy, image = deployed.policy, deployed.facts.image
+    policy = deployed.policy
     approved = approved_url(callback_url, policy)
     checks = list(drift_checks(cluster, deployed, intended))
     notes = list(notes_on(deployed.facts, _occupants(cluster, namespace)))
@@ -40,9 +40,7 @@ def verify_cluster(
             checks.append(Check(Layer.CLIENT, "is installed", Status.SKIP, "no guarded executor is running"))
         else:
             if container_state(pod, FIREWALL):
-                checks += _from_inside(
-                    temporary.enter_context(prober_beside(cluster, pod, image)), policy, pod, approved
-                )
+                checks += _from_inside(temporary.enter_context(prober_beside(cluster, pod)), policy, pod, approved)
             else:
                 problem = "the pod has no firewall; nothing was probed"
                 checks.append(Check(Layer.NFTABLES, "probes cannot leave", Status.FAIL, problem))

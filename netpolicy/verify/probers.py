@@ -59,7 +59,9 @@ def stand_in(
 
 
 @contextmanager
-def prober_beside(cluster: Cluster, pod: Manifest, image: str) -> Iterator[Session]:
+def prober_beside(cluster: Cluster, pod: Manifest) -> Iterator[Session]:
+    """From the image of the pod's own firewall: the pod may lack the pull secret for a later one."""
+    [image] = (each["image"] for each in pod["spec"]["initContainers"] if each["name"] == FIREWALL)
     name = f"netpolicy-verify-{secrets.token_hex(3)}"
     cluster.change(pod, {"spec": {"ephemeralContainers": [_container(name, image)]}}, "ephemeralcontainers")
     with _attached(cluster, pod, name) as (_, session):

@@ -89,7 +89,7 @@ def _require_way_out(session: Session, policy: Policy, namespace: str, *, with_p
 
 
 def _session_in_the_namespace(cluster: Cluster, guard: Guard, temporary: ExitStack, way_out_moved: bool) -> Session:
-    namespace, image = guard.facts.namespace, guard.facts.image
+    namespace = guard.facts.namespace
 
     def admitted() -> Session | None:
         try:
@@ -101,6 +101,6 @@ def _session_in_the_namespace(cluster: Cluster, guard: Guard, temporary: ExitSta
             pod = newest_ready(cluster, namespace) if error.status and "PodSecurity" not in str(error) else None
             if way_out_moved or not pod:
                 raise
-            return temporary.enter_context(prober_beside(cluster, pod, image))
+            return temporary.enter_context(prober_beside(cluster, pod))
 
     return wait_for(f"namespace {namespace} to admit a guarded pod", admitted, PATIENCE_SECONDS)
