@@ -6,7 +6,20 @@ from importlib import resources
 from netpolicy.core.names import INTERNAL_DOMAINS
 from netpolicy.render.text import HEADER
 
-RUNNING = ("incoming-num-tcp: 100", "outgoing-num-tcp: 100")
+# With Unbound's own timeouts, from 50 ms to 3 s, a silent upstream is asked several times before it ranks below the
+# others, and a client gives up meanwhile. With one second for both, its first silence puts it last.
+# infra-cache-max-rtt stays high: an upstream that reaches it is shut out for as long as another answers.
+RUNNING = (
+    "num-queries-per-thread: 4096",  # more than the resolver's firewall lets one pod ask in a second
+    "incoming-num-tcp: 500",
+    "outgoing-num-tcp: 100",
+    "",
+    "# An upstream that is silent for a second is passed over, and gets a new chance five seconds later.",
+    "infra-cache-min-rtt: 1000",
+    "tcp-auth-query-timeout: 1000",
+    "infra-host-ttl: 5",
+    "infra-keep-probing: yes",
+)
 
 # A file of its own, so that unbound.conf, run by hand, logs no name.
 LOGGED_CONFIG = "logged.conf"
