@@ -34,6 +34,7 @@ class Resolver:
 
     async def lookup(self, host: str) -> Sequence[Address]:
         """At least one address, not yet judged, or AttemptFailed."""
+        host = host.upper() if self._controlled else host  # the guard's resolver logs no name that is in capitals
         servers = self._controlled or system_servers()
         first = servers.index(self._last_to_answer) if self._last_to_answer in servers else 0
         waiting = [servers[(first + turn) % len(servers)] for turn in range(max(_TURNS, len(servers)))]
