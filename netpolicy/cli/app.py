@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from netpolicy.cli import apply, check, init, inject, patch, render, survey, verify
+from netpolicy.cli import apply, check, denials, init, inject, patch, render, survey, verify
 from netpolicy.core.errors import GuardError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ for command in (
     inject.inject,
     patch.patch,
     verify.verify,
+    denials.denials,
 ):
     app.command()(command)
 

@@ -11,7 +11,7 @@ from tests.lab import REPOSITORY
 EXAMPLE = REPOSITORY / "examples/policy.yaml"
 
 
-@pytest.mark.parametrize("command", ["init", "survey", "check", "render", "apply", "patch", "verify"])
+@pytest.mark.parametrize("command", ["init", "survey", "check", "render", "apply", "patch", "verify", "denials"])
 def test_help_has_an_example_and_json(netpolicy, command):
     code, out, _ = netpolicy(command, "--help")
     assert code == 0

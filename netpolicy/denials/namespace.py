@@ -1,0 +1,155 @@
+"""Gathers the denials of one namespace from every place that tells of them."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from threading import Lock
+
+from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.deployed import read_deployed
+from netpolicy.cluster.workloads import has_ended, loaded_rules
+from netpolicy.core.policy import Policy
+from netpolicy.core.ranges import Address
+from netpolicy.core.version import UNRECORDED_VERSION
+from netpolicy.denials import firewall
+from netpolicy.denials.advice import Adviser
+from netpolicy.denials.lines import Denied, from_client, from_gateway, from_resolver
+from netpolicy.denials.logs import Logs
+from netpolicy.denials.owners import Owners
+from netpolicy.denials.report import Report, Row
+from netpolicy.render.layout import GATEWAY, RESOLVER, Manifest, labels, servers_namespace
+from netpolicy.render.pod_config import Deployed
+from netpolicy.verify.report import Layer
+
+_READERS: dict[str, Callable[[str, Policy], tuple[Address, Denied] | None]] = {
+    GATEWAY: from_gateway,
+    RESOLVER: from_resolver,
+}
+_AT_ONCE = 8
+
+
+def recent_denials(cluster: Cluster, logs: Logs, namespace: str, seconds: int, only: str | None = None) -> Report:
+    """`only` is the name of one pod."""
+    deployed = read_deployed(cluster, namespace)
+    pods, servers = (list(cluster.list("Pod", each)) for each in (namespace, servers_namespace(namespace)))
+    chosen = [pod for pod in pods if only in (None, _name(pod))]
+    if only is not None and not chosen:
+        raise ClusterError(
+            f"namespace {namespace} has no pod {only!r:.80}; without --pod, deleted pods show by address"
+        )
+
+    reading = _Reading(cluster, logs, deployed, Owners([*pods, *servers]), seconds, {_name(pod) for pod in chosen})
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        jobs = []
+        for role in [RESOLVER, GATEWAY] if deployed.facts.egress == "gateway" else [RESOLVER]:
+            replicas = [pod for pod in servers if _has_role(pod, role)]
+            jobs += [threads.submit(reading.server, pod, role) for pod in replicas]
+            if not replicas:
+                reading.missed(role, "it has no pod")
+            elif deployed.facts.version == UNRECORDED_VERSION:
+                reading.missed(role, f"version {UNRECORDED_VERSION} does not log who was denied; run `pulumi up`")
+        jobs += [threads.submit(reading.executor, pod) for pod in chosen]
+        for job in jobs:
+            job.result()
+
+    rows = [row for row in reading.rows() if only in (None, row.pod)]
+    rows.sort(key=lambda row: (row.last is None, row.last or "", row.destination), reverse=True)
+    rows.sort(key=lambda row: (row.pod is None, row.pod or row.pod_address or ""))
+    return Report(namespace, seconds, rows, {cause: sorted(names) for cause, names in sorted(reading.not_read.items())})
+
+
+@dataclass
+class _Reading:
+    """What has been read so far. Several threads add to it."""
+
+    cluster: Cluster
+    logs: Logs
+    deployed: Deployed
+    owners: Owners
+    seconds: int
+    executors: set[str]
+    not_read: dict[str, set[str]] = field(default_factory=dict)
+    _seen: dict[tuple[str | Address, Denied], tuple[int, datetime | None]] = field(default_factory=dict)
+    _lock: Lock = field(default_factory=Lock)
+
+    def server(self, pod: Manifest, role: str) -> None:
+        for time, line in self._lines(pod, role, needed=True):
+            if found := _READERS[role](line, self.deployed.policy):
+                source, denied = found
+                if owner := self.owners.at(source, time):
+                    if (
+                        owner["metadata"]["namespace"] == self.deployed.facts.namespace
+                        and _name(owner) in self.executors
+                    ):
+                        self._count(_name(owner), denied, time)
+                elif not source.is_loopback:  # which is verification, inside the server's pod
+                    self._count(source, denied, time)
+
+    def executor(self, pod: Manifest) -> None:
+        for container in pod["spec"]["containers"]:
+            for time, line in self._lines(pod, container["name"]):
+                if denied := from_client(line):
+                    self._count(_name(pod), denied, time)
+        if has_ended(pod) or not loaded_rules(pod):
+            return
+        with self._trying(pod, "the firewall"):
+            if count := firewall.refusals(self.cluster, pod):
+                self._count(_name(pod), Denied(Layer.NFTABLES, "refused"), None, count)
+            elif not firewall.surely_counts(pod, self.deployed.rules):
+                raise ClusterError("its rules are older, and may count nothing until the pod is replaced")
+
+    def missed(self, name: str, cause: str) -> None:
+        with self._lock:
+            self.not_read.setdefault(cause, set()).add(name)
+
+    def rows(self) -> Iterator[Row]:
+        adviser = Adviser(self.cluster, self.deployed.guard)
+        advice = {denied: adviser.on(denied) for denied in {denied for _, denied in self._seen}}
+        for (who, denied), (count, last) in self._seen.items():
+            yield Row(
+                pod=who if isinstance(who, str) else None,
+                pod_address=None if isinstance(who, str) else str(who),
+                layer=denied.layer,
+                host=denied.host,
+                address=str(denied.address) if denied.address else None,
+                callback=denied.is_callback,
+                reason=denied.reason,
+                count=count,
+                last=f"{last.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if last else None,
+                advice=advice[denied].words,
+                add_to_policy=advice[denied].add,
+            )
+
+    def _count(self, who: str | Address, denied: Denied, time: datetime | None, more: int = 1) -> None:
+        with self._lock:
+            count, last = self._seen.get((who, denied), (0, time))
+            self._seen[who, denied] = count + more, max(filter(None, (last, time)), default=None)
+
+    def _lines(self, pod: Manifest, container: str, needed: bool = False) -> Iterator[tuple[datetime, str]]:
+        """Of its present run and the one before. A node keeps no more."""
+        status: Manifest = next((s for s in pod["status"].get("containerStatuses", ()) if s["name"] == container), {})
+        runs = {False: status.get("state", {}), True: status.get("lastState", {})}
+        for previous in (previous for previous, state in runs.items() if state.keys() & {"running", "terminated"}):
+            with self._trying(pod, "the log", needed):
+                yield from self.logs.read(pod, container, self.seconds, previous)
+
+    @contextmanager
+    def _trying(self, pod: Manifest, what: str, needed: bool = False) -> Iterator[None]:
+        """One pod's trouble spoils no other's answer. Without the right to read the servers there is none to give."""
+        try:
+            yield
+        except ClusterError as error:
+            if needed and error.status in (401, 403):
+                raise ClusterError(f"cannot read the servers' logs: {error}") from None
+            cause = str(error).replace(f' "{_name(pod)}"', "").replace(f" in pod {_name(pod)}:", ":")  # alike for all
+            self.missed(_name(pod), f"{what}: {cause}")
+
+
+def _name(pod: Manifest) -> str:
+    return str(pod["metadata"]["name"])
+
+
+def _has_role(pod: Manifest, role: str) -> bool:
+    return bool(labels(role).items() <= pod["metadata"].get("labels", {}).items())

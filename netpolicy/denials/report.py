@@ -1,0 +1,80 @@
+"""The denials, as JSON and as text."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import groupby
+
+from netpolicy.render.layout import Manifest, some_of
+
+ROWS_A_POD = 20
+BLIND_SPOTS = (
+    "a callback's host, which nothing logs",
+    "where a firewall's refusals went, and what a NetworkPolicy or your own proxy denied",
+    "lookups that were answered with 0.0.0.0 or ::, because the name has a forbidden address",
+    "the logs of deleted pods, such as the servers before their last rollout, and lines that a node has rotated away",
+)
+
+
+@dataclass
+class Row:
+    pod: str | None
+    """None if it has been deleted."""
+    pod_address: str | None
+    """Only for such a pod."""
+    layer: str
+    host: str | None
+    address: str | None
+    callback: bool
+    reason: str
+    count: int
+    last: str | None
+    advice: str
+    add_to_policy: Manifest | None
+
+    @property
+    def destination(self) -> str:
+        if self.callback:
+            return f"a callback to {self.address}" if self.address else "a callback"
+        return self.host or self.address or "destination unknown"
+
+    def as_lines(self) -> Iterator[str]:
+        last = f", last at {self.last}" if self.last else ""
+        yield f"  {self.layer:<8}  {self.destination}  {self.reason}  ({self.count:,}{last})"
+        yield f"            {self.advice}"
+        for key, entries in (self.add_to_policy or {}).items():
+            yield f"              {key}: {json.dumps(entries)}"  # JSON means the same to every YAML reader
+
+
+@dataclass
+class Report:
+    namespace: str
+    seconds: int
+    denials: list[Row]
+    """By pod, and then the latest first."""
+    not_read: dict[str, list[str]]
+    """By cause: the pods."""
+
+    def as_json(self) -> Manifest:
+        return {**asdict(self), "cannot_see": BLIND_SPOTS}
+
+    def as_lines(self) -> list[str]:
+        """No control character from the cluster reaches the terminal."""
+        return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in self._lines()]
+
+    def _lines(self) -> Iterator[str]:
+        for (pod, address), group in groupby(self.denials, lambda row: (row.pod, row.pod_address)):
+            rows = list(group)
+            yield f"pod {pod}" if pod else f"a deleted pod at {address}"
+            yield from (line for row in rows[:ROWS_A_POD] for line in row.as_lines())
+            if more := len(rows[ROWS_A_POD:]):
+                yield f"  and {more:,} more, which --json shows"
+            yield ""
+        if self.not_read:
+            yield "Not read:"
+            yield from (f"  {some_of(pods)}: {cause}" for cause, pods in self.not_read.items())
+            yield ""
+        yield "Never seen here:"
+        yield from (f"  {spot}" for spot in BLIND_SPOTS)
+        yield ""
+        yield f"namespace {self.namespace}: {sum(row.count for row in self.denials):,} denials seen"
