@@ -14,13 +14,14 @@ from tests.lab.cache import cached, run
 
 GUARD, AGENT, BARE, SERVICES = (f"lab.test/{name}:1" for name in ("guard", "agent", "bare", "services"))
 NEXT_GUARD = "lab.test/guard:2"  # the same image under another tag
+_FOR_THE_IMAGE = ("--python-version=3.11", "--only-binary=:all:", "--constraint", LOCK)
 
 
-def _build(archive, tag, containerfile, context, base):
+def _build(archive, tag, containerfile, context, base, *more):
     with tempfile.TemporaryDirectory() as storage:
         buildah = ["buildah", "--root", f"{storage}/root", "--runroot", f"{storage}/run", "--storage-driver", "vfs"]
         options = ["--isolation", "chroot", "--pull-never", "--build-arg", f"BASE={base}", "--tag", tag]
-        run(*buildah, "build", *options, "--file", "-", context, input=containerfile)
+        run(*buildah, "build", *options, *more, "--file", "-", context, input=containerfile)
         run(*buildah, "push", tag, f"docker-archive:{archive}:{tag}")
 
 
@@ -56,7 +57,17 @@ def _image(name, tag, containerfile, base, pins=(), fill=lambda context: None):
 
 
 def guard():
-    return _image("guard", GUARD, (REPOSITORY / "Containerfile").read_text(), _base())
+    """Its pip finds the locked versions in a folder, since a build knows nothing of this machine's package index."""
+    containerfile, base = (REPOSITORY / "Containerfile").read_text(), _base()
+
+    def build(folder):
+        with tempfile.TemporaryDirectory() as context:
+            run(sys.executable, "-m", "pip", "download", *_FOR_THE_IMAGE, "--dest", context, "idna", "kubernetes")
+            (Path(context) / "pip.conf").write_text("[global]\nno-index = true\nfind-links = /root/.pip\n")
+            wheels = f"--volume={context}:/root/.pip:ro"
+            _build(folder / "image.tar", GUARD, containerfile, context, f"docker-archive:{base}", wheels)
+
+    return cached("guard-image", [containerfile, str(base), LOCK], build, "building the guard image") / "image.tar"
 
 
 def bare():
@@ -83,9 +94,8 @@ def agent_libraries():
     """The example agent's image, but for the project's own code, which changes too often to be cached."""
 
     def install(context):
-        pip = [sys.executable, "-m", "pip", "install", "--python-version=3.11", "--only-binary=:all:"]
         wanted = [f"{REPOSITORY}[a2a,sql]", "a2a-sdk[http-server]", "uvicorn"]
-        run(*pip, "--target", context / "libraries", "--constraint", LOCK, *wanted)
+        run(sys.executable, "-m", "pip", "install", *_FOR_THE_IMAGE, "--target", context / "libraries", *wanted)
         for ours in ("executor_client", "infra", "netpolicy"):
             shutil.rmtree(context / "libraries" / ours)
 
