@@ -39,6 +39,7 @@ class Request:
     pull_secrets: dict[str, str]
     """By name: the namespace that holds the original."""
     servers: ServerOptions
+    registries: tuple[str, ...] = ()
 
     def facts(self, image: str) -> Facts:
         return Facts(
@@ -49,6 +50,7 @@ class Request:
             enforced=self.enforce,
             pull_secrets=tuple(self.pull_secrets),
             servers=self.servers,
+            registries=self.registries,
             socket_balancing=self.socket_balancing,
         )
 

@@ -6,6 +6,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, loaded_rules
 from netpolicy.render.layout import STAND_IN, Manifest, labels
 from netpolicy.render.pod import DIGEST_VARIABLE, firewall_of
+from netpolicy.render.registries import registries_in
 from netpolicy.render.workloads import pod_specs
 
 _WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job")
@@ -19,6 +20,8 @@ class Occupants:
     """The checksums of the rules that pods have loaded. None stands for a pod that is about to load some."""
     restartable: dict[tuple[str, ...], Manifest] = field(default_factory=dict)
     """One ready pod of `EgressGuard.protect()` for each set of the application's images."""
+    registries: set[str] = field(default_factory=set)
+    """Those that images name by address."""
 
 
 def occupants_of(cluster: Cluster, namespace: str, *, workloads: bool = True) -> Occupants:
@@ -26,10 +29,12 @@ def occupants_of(cluster: Cluster, namespace: str, *, workloads: bool = True) ->
     for kind in _WORKLOADS if workloads else ():
         for workload in cluster.list(kind, namespace):
             [spec] = pod_specs(workload)
+            found.registries |= registries_in(spec)
             if (firewall := firewall_of(spec)) and not _has_finished(workload):
                 found.users.setdefault(firewall["image"], []).append(f"{kind} {workload['metadata']['name']}")
     for pod in cluster.list("Pod", namespace):  # one that is shutting down still sends its last events
-        if (firewall := firewall_of(pod["spec"])) and not has_ended(pod) and not _is_stand_in(pod):
+        found.registries |= registries_in(pod["spec"])
+        if (firewall := firewall_of(pod["spec"])) and not has_ended(pod) and not is_stand_in(pod):
             found.users.setdefault(firewall["image"], []).append(f"pod {pod['metadata']['name']}")
             found.rules.add(loaded_rules(pod))
             serving = is_ready(pod) and "deletionTimestamp" not in pod["metadata"]
@@ -40,12 +45,12 @@ def occupants_of(cluster: Cluster, namespace: str, *, workloads: bool = True) ->
 
 def newest_ready(cluster: Cluster, namespace: str) -> Manifest | None:
     """Among the guarded ones."""
-    guarded = (pod for pod in live_pods(cluster, namespace) if firewall_of(pod["spec"]) and not _is_stand_in(pod))
+    guarded = (pod for pod in live_pods(cluster, namespace) if firewall_of(pod["spec"]) and not is_stand_in(pod))
     ready = filter(is_ready, guarded)
     return max(ready, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
 
 
-def _is_stand_in(pod: Manifest) -> bool:
+def is_stand_in(pod: Manifest) -> bool:
     return bool(labels(STAND_IN).items() <= pod["metadata"].get("labels", {}).items())
 
 

@@ -8,6 +8,7 @@ from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.deployed import find_admitted_images
 from netpolicy.cluster.discovery import with_cluster_addresses
 from netpolicy.cluster.occupants import Occupants
+from netpolicy.cluster.registries import admitted_registries
 from netpolicy.cluster.succession import earlier_images, earlier_paths
 from netpolicy.core.document import PolicyError
 from netpolicy.render.guard import PLACEHOLDERS, Facts, Guard, services_for
@@ -29,6 +30,7 @@ def found_facts(
     return with_dependencies(facts, asked.intent, cluster, previous).but(
         earlier_images=earlier_images(facts.image, admitted, occupants, keep_images),
         earlier_paths=paths,
+        registries=admitted_registries(facts, previous, occupants),
         injection=injection_version(cluster) if inject else "",
         adopting=facts.in_force and is_adopting(cluster, namespace),
         **{role: _addresses(cluster, namespace, role, previous) for role in roles if not facts.has_address(role)},

@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 
 from netpolicy.render.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
-from netpolicy.render.guard import Facts
+from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.layout import (
     FIREWALL,
     MATCHES_NOTHING,
@@ -29,8 +29,9 @@ from netpolicy.render.pod_security import (
     SETTINGS,
     Ban,
 )
+from netpolicy.render.registries import Registries, images_in_cel, registry_ban
 
-EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings")
+EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings")  # those that every version has
 
 _API = "admissionregistration.k8s.io"
 _GUARD_IT = "pass the manifest through `netpolicy inject`, or use EgressGuard.protect()"
@@ -63,10 +64,11 @@ class Admission(NamedTuple):
     binding: Manifest
 
 
-def executor_admission(facts: Facts) -> dict[str, Admission]:
+def executor_admission(guard: Guard) -> dict[str, Admission]:
     """By subject."""
+    facts, pulls = guard.facts, registry_ban(registries_of(guard))
     namespace, scope = facts.namespace, guarded_scope(facts)
-    bans = _bans(EXECUTOR_POD_BANS, EXECUTOR_CONTAINER_BANS)
+    bans = _bans([*EXECUTOR_POD_BANS, pulls], EXECUTOR_CONTAINER_BANS)
     verdicts = ", ".join(f"{ban.expression} ? '' : {json.dumps(ban.message)}" for ban in bans)
     new_pods = _admission(
         admission_name(namespace, "pods"),
@@ -74,6 +76,7 @@ def executor_admission(facts: Facts) -> dict[str, Admission]:
         [resource_rule("", "pods", "CREATE")],
         [_can_be_and_is_guarded(), *_genuine_firewall(facts), _our_resolver(facts), *_settings(f", or {_GUARD_IT}")],
         containers=_ALL_BUT_THE_FIREWALL,
+        images=images_in_cel("object"),
         refusals=f"[{verdicts}].filter(reason, reason != '').join('; ')",
     )
     changed_pods = _admission(
@@ -82,12 +85,14 @@ def executor_admission(facts: Facts) -> dict[str, Admission]:
         [resource_rule("", each, "UPDATE") for each in ("pods", "pods/ephemeralcontainers", "pods/status")],
         [
             *_firewall_stays(),
-            *_bans([], EXECUTOR_CONTAINER_BANS),
+            *_bans([pulls], EXECUTOR_CONTAINER_BANS),
             *_settings(),
             _Rule(_SPARED_BY_THE_GUARD_ALONE, NOT_SPARED.reason),
         ],
         containers="object.spec.?ephemeralContainers.orValue([]).filter(c, "
         "!oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name))",
+        earlier=images_in_cel("oldObject"),
+        images=f"({images_in_cel('object')}).filter(i, !(i in variables.earlier))",
     )
     writes = ("CREATE", "UPDATE", "DELETE")
     settings = _admission(
@@ -101,7 +106,12 @@ def executor_admission(facts: Facts) -> dict[str, Admission]:
         _no_widening(),
         name=f"{_IS_BINDING} ? '' : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
     )
-    return dict(zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, settings), strict=True))
+    by_subject = dict(zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, settings), strict=True))
+    return by_subject | {"services": _no_claims_to_addresses(facts)}
+
+
+def registries_of(guard: Guard) -> Registries:
+    return Registries.of(guard.policy, guard.facts.registries or (), guard.facts.images)
 
 
 def server_admission(facts: Facts) -> Admission:
@@ -239,6 +249,38 @@ def _no_widening() -> Rules:
         ),
         _Rule(f"!({_IS_BINDING}) || {NOT_SPARED.passes}", NOT_SPARED.reason),
     ]
+
+
+def _no_claims_to_addresses(facts: Facts) -> Admission:
+    """Every node sends traffic for a Service's external addresses to its pods, whoever those addresses belong to.
+
+    A Service keeps those that it has. A load balancer's are written by its controller, which serves all namespaces.
+    """
+
+    def added(field: str) -> str:
+        return f"object.{field}.filter(a, a != '' && (oldObject == null || !(a in oldObject.{field})))"
+
+    statuses = "authorizer.group('').resource('services').subresource('status')"
+    rules = [
+        _Rule(
+            "variables.external.size() == 0",
+            "remove externalIPs: the guard's own traffic to those addresses would come to this Service. "
+            "Use a LoadBalancer, a NodePort or an Ingress",
+        ),
+        _Rule(
+            "request.?subResource.orValue('') != 'status' || variables.balanced.size() == 0"
+            f" || {statuses}.check('patch').allowed() || {statuses}.check('update').allowed()",
+            "only a controller that may write services/status in all namespaces can give a load balancer its address",
+        ),
+    ]
+    return _admission(
+        admission_name(facts.namespace, "services"),
+        guarded_scope(facts),
+        [resource_rule("", "services", "CREATE", "UPDATE"), resource_rule("", "services/status", "UPDATE")],
+        rules,
+        external=added("?spec.?externalIPs.orValue([])"),
+        balanced=added("?status.?loadBalancer.?ingress.orValue([]).map(i, i.?ip.orValue(''))"),
+    )
 
 
 def resource_rule(group: str, resource: str, *operations: str) -> Manifest:

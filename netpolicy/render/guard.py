@@ -88,6 +88,8 @@ class Facts(_Value):
     """Whether the CNI turns a Service's address into a pod's before the pod's firewall sees it. None: find out."""
     pull_secrets: tuple[str, ...] = ()
     """The Secrets with which nodes pull `image`. They have these names in both namespaces."""
+    registries: tuple[str, ...] | None = None
+    """Those at forbidden addresses that pods may pull from. None in the record of a guard that judged no image."""
     servers: ServerOptions = Field(default_factory=ServerOptions)
 
     resolver: Addresses = ()

@@ -20,6 +20,7 @@ RECORD_FILE = "deployment.json"
 RESOLVER, GATEWAY, CANARY = "resolver", "gateway", "canary"
 SERVICES = (RESOLVER, GATEWAY, CANARY)
 STAND_IN = "stand-in"  # a pod of our own that probes in an executor's place
+VERIFY = "verify"  # the CronJob, and what it needs
 USER = 65532
 
 POD_SECURITY_LABEL = "pod-security.kubernetes.io/enforce"
@@ -30,10 +31,11 @@ PREDATES_LABEL = f"{NAME}/predates-the-guard"  # on the pods that ran before the
 MAX_OBJECT_BYTES = 1024 * 1024  # Kubernetes' limit for a ConfigMap, and what etcd takes with room to spare
 
 API_VERSIONS = {
-    **dict.fromkeys(("ConfigMap", "Namespace", "Node", "Pod", "Secret", "Service"), "v1"),
+    **dict.fromkeys(("ConfigMap", "Namespace", "Node", "Pod", "Secret", "Service", "ServiceAccount"), "v1"),
     **dict.fromkeys(("DaemonSet", "Deployment", "ReplicaSet", "StatefulSet"), "apps/v1"),
     **dict.fromkeys(("CronJob", "Job"), "batch/v1"),
     **dict.fromkeys(("NetworkPolicy", "ServiceCIDR"), "networking.k8s.io/v1"),
+    **dict.fromkeys(("ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"), "rbac.authorization.k8s.io/v1"),
     "EndpointSlice": "discovery.k8s.io/v1",
     "PodDisruptionBudget": "policy/v1",
     "ValidatingAdmissionPolicy": "admissionregistration.k8s.io/v1",

@@ -74,7 +74,7 @@ def manifests(guard: Guard) -> Manifests:
         servers={role: server.objects(guard) for role, server in SERVERS.items() if role in facts.services},
         network_policies=network_policies(guard),
         server_admission=server_admission(facts),
-        executor_admission=executor_admission(facts),
+        executor_admission=executor_admission(guard),
         injection=injection(guard),
         pod_config=manifest("ConfigMap", NAME, facts.namespace, data=pod_files(guard)),
     )

@@ -2,11 +2,15 @@
 
 from netpolicy.render.layout import FIREWALL, Manifest
 from netpolicy.render.pod_security import EXECUTOR_CONTAINER_BANS, EXECUTOR_POD_BANS, Ban, values_at
+from netpolicy.render.registries import Registries, registry_ban
 
 
-def refusals(spec: Manifest, metadata: Manifest | None = None) -> list[str]:
-    """One line for each thing that the pod's author must change. Empty if guarding the pod is enough."""
-    found = _broken(EXECUTOR_POD_BANS, {"metadata": metadata, "spec": spec}, "the pod")
+def refusals(spec: Manifest, metadata: Manifest | None = None, registries: Registries | None = None) -> list[str]:
+    """One line for each thing that the pod's author must change. Empty if guarding the pod is enough.
+
+    Without a deployment's `registries`, an image is refused only where every deployment would refuse it.
+    """
+    found = _broken([*EXECUTOR_POD_BANS, registry_ban(registries)], {"metadata": metadata, "spec": spec}, "the pod")
     early = (each for each in values_at(spec, "initContainers[]") if each.get("name") != FIREWALL)
     for container in (*early, *values_at(spec, "containers[]")):
         found += _broken(EXECUTOR_CONTAINER_BANS, container, f"container {container.get('name')}")

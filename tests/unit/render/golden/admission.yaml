@@ -18,6 +18,10 @@ spec:
   variables:
   - name: containers
     expression: object.spec.?initContainers.orValue([]).filter(c, c.name != 'callback-guard-firewall') + object.spec.containers
+  - name: images
+    expression: object.spec.?initContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?containers.orValue([]).map(c,
+      c.?image.orValue('')) + object.spec.?ephemeralContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?volumes.orValue([]).map(v,
+      v.?image.?reference.orValue(''))
   - name: refusals
     expression: '[object.?spec.?hostNetwork.orValue(false) in [false] ? '''' : "remove hostNetwork", object.?spec.?hostPID.orValue(false)
       in [false] ? '''' : "remove hostPID", object.?spec.?hostIPC.orValue(false) in [false] ? '''' : "remove hostIPC", object.spec.?volumes.orValue([]).all(v,
@@ -42,8 +46,17 @@ spec:
       callback-guard-firewall", object.spec.?volumes.orValue([]).all(v, v.name != ''callback-guard'' || v.?configMap.?name.orValue('''')
       == ''callback-guard'' && !has(v.configMap.items)) ? '''' : "the volume callback-guard is the guard''s ConfigMap, and
       must not be altered", !(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({})) ? '''' : "remove
-      the label callback-guard/predates-the-guard: it is for pods that ran before the guard came", variables.containers.all(c,
-      c.?securityContext.?privileged.orValue(false) in [false] && c.?securityContext.?allowPrivilegeEscalation.orValue(false)
+      the label callback-guard/predates-the-guard: it is for pods that ran before the guard came", variables.images.map(i,
+      i.lowerAscii().find("^((\\[[^/]*\\]|(0x[0-9a-f]*|[0-9]+)(\\.(0x[0-9a-f]*|[0-9]+))+\\.?|metadata\\.google\\.internal\\.?)(:[0-9]*)?|((0x[0-9a-f]*|[0-9]+)|localhost\\.?):[0-9]*)/").replace(''/'',
+      '''')).all(r, r in [""] || r.matches("^(0|[1-9][0-9]{0,2})(\\.(0|[1-9][0-9]{0,2})){3}(:[0-9]*)?$") && [r.split('':'')[0].split(''.'').map(o,
+      int(o))].all(o, o.max() < 256 && [((o[0] * 256 + o[1]) * 256 + o[2]) * 256 + o[3]].all(n, ![[0, 16777215], [167772160,
+      184549375], [578215936, 578220031], [600310018, 600310018], [1681915904, 1686110207], [2130706432, 2147483647], [2702835712,
+      2702901247], [2822734096, 2822734096], [2851995648, 2852061183], [2886729728, 2887778303], [3221225472, 3221225727],
+      [3221225984, 3221226239], [3223307264, 3223307519], [3224682752, 3224683007], [3227017984, 3227018239], [3232235520,
+      3232301055], [3232706560, 3232706815], [3323068416, 3323199487], [3325256704, 3325256959], [3405803776, 3405804031],
+      [3758096384, 4294967295]].exists(run, run[0] <= n && n <= run[1])))) ? '''' : "pull from no registry at a forbidden
+      address: the node would dial it from outside the firewall. If it is a registry of yours, list it under the guard''s
+      image_registries", variables.containers.all(c, c.?securityContext.?privileged.orValue(false) in [false] && c.?securityContext.?allowPrivilegeEscalation.orValue(false)
       in [false]) ? '''' : "remove privileged and allowPrivilegeEscalation: true", variables.containers.all(c, c.?securityContext.?capabilities.?add.orValue([]).all(x,
       x in ["NET_BIND_SERVICE"])) ? '''' : "of the capabilities, add none but NET_BIND_SERVICE", variables.containers.all(c,
       c.?securityContext.?procMount.orValue("Default") in ["Default"]) ? '''' : "remove procMount", variables.containers.all(c,
@@ -167,6 +180,14 @@ spec:
   - name: containers
     expression: object.spec.?ephemeralContainers.orValue([]).filter(c, !oldObject.spec.?ephemeralContainers.orValue([]).exists(old,
       old.name == c.name))
+  - name: earlier
+    expression: oldObject.spec.?initContainers.orValue([]).map(c, c.?image.orValue('')) + oldObject.spec.?containers.orValue([]).map(c,
+      c.?image.orValue('')) + oldObject.spec.?ephemeralContainers.orValue([]).map(c, c.?image.orValue('')) + oldObject.spec.?volumes.orValue([]).map(v,
+      v.?image.?reference.orValue(''))
+  - name: images
+    expression: (object.spec.?initContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?containers.orValue([]).map(c,
+      c.?image.orValue('')) + object.spec.?ephemeralContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?volumes.orValue([]).map(v,
+      v.?image.?reference.orValue(''))).filter(i, !(i in variables.earlier))
   validations:
   - expression: '!(object.spec.?initContainers[?0].?name.orValue('''') == ''callback-guard-firewall'') || object.spec.initContainers[0].image
       == oldObject.spec.initContainers[0].image'
@@ -175,6 +196,16 @@ spec:
       == 'callback-guard-firewall' && s.?state.?terminated.?exitCode.orValue(1) == 0)
     message: 'an ephemeral container would run without the rules: wait until callback-guard-firewall has finished, or replace
       the pod if it is older than the guard'
+  - expression: variables.images.map(i, i.lowerAscii().find("^((\\[[^/]*\\]|(0x[0-9a-f]*|[0-9]+)(\\.(0x[0-9a-f]*|[0-9]+))+\\.?|metadata\\.google\\.internal\\.?)(:[0-9]*)?|((0x[0-9a-f]*|[0-9]+)|localhost\\.?):[0-9]*)/").replace('/',
+      '')).all(r, r in [""] || r.matches("^(0|[1-9][0-9]{0,2})(\\.(0|[1-9][0-9]{0,2})){3}(:[0-9]*)?$") && [r.split(':')[0].split('.').map(o,
+      int(o))].all(o, o.max() < 256 && [((o[0] * 256 + o[1]) * 256 + o[2]) * 256 + o[3]].all(n, ![[0, 16777215], [167772160,
+      184549375], [578215936, 578220031], [600310018, 600310018], [1681915904, 1686110207], [2130706432, 2147483647], [2702835712,
+      2702901247], [2822734096, 2822734096], [2851995648, 2852061183], [2886729728, 2887778303], [3221225472, 3221225727],
+      [3221225984, 3221226239], [3223307264, 3223307519], [3224682752, 3224683007], [3227017984, 3227018239], [3232235520,
+      3232301055], [3232706560, 3232706815], [3323068416, 3323199487], [3325256704, 3325256959], [3405803776, 3405804031],
+      [3758096384, 4294967295]].exists(run, run[0] <= n && n <= run[1]))))
+    message: 'pull from no registry at a forbidden address: the node would dial it from outside the firewall. If it is a registry
+      of yours, list it under the guard''s image_registries'
   - expression: variables.containers.all(c, c.?securityContext.?privileged.orValue(false) in [false] && c.?securityContext.?allowPrivilegeEscalation.orValue(false)
       in [false])
     message: 'remove privileged and allowPrivilegeEscalation: true'
@@ -297,6 +328,58 @@ metadata:
   name: callback-guard.agents.settings
 spec:
   policyName: callback-guard.agents.settings
+  matchResources:
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: agents
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: callback-guard.agents.services
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - services
+      operations:
+      - CREATE
+      - UPDATE
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - services/status
+      operations:
+      - UPDATE
+  variables:
+  - name: external
+    expression: object.?spec.?externalIPs.orValue([]).filter(a, a != '' && (oldObject == null || !(a in oldObject.?spec.?externalIPs.orValue([]))))
+  - name: balanced
+    expression: object.?status.?loadBalancer.?ingress.orValue([]).map(i, i.?ip.orValue('')).filter(a, a != '' && (oldObject
+      == null || !(a in oldObject.?status.?loadBalancer.?ingress.orValue([]).map(i, i.?ip.orValue('')))))
+  validations:
+  - expression: variables.external.size() == 0
+    message: 'remove externalIPs: the guard''s own traffic to those addresses would come to this Service. Use a LoadBalancer,
+      a NodePort or an Ingress'
+  - expression: request.?subResource.orValue('') != 'status' || variables.balanced.size() == 0 || authorizer.group('').resource('services').subresource('status').check('patch').allowed()
+      || authorizer.group('').resource('services').subresource('status').check('update').allowed()
+    message: only a controller that may write services/status in all namespaces can give a load balancer its address
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: callback-guard.agents.services
+spec:
+  policyName: callback-guard.agents.services
   matchResources:
     namespaceSelector:
       matchLabels:
