@@ -11,6 +11,7 @@ from netpolicy.cluster.succession import KEEP_IMAGES
 from netpolicy.core.document import Section, read_document
 from netpolicy.core.fields import KubernetesName, Port
 from netpolicy.core.verdict import CallbackRejected, check_url
+from netpolicy.render.registries import registry_of
 from netpolicy.render.server_options import ServerOptions
 
 Image = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@-]*$")]
@@ -45,10 +46,20 @@ class StackConfig(Policy):
     inject: bool = True
     socket_balancing: bool | None = None
     image_pull_secrets: tuple[str, ...] = ()
+    image_registries: tuple[str, ...] = ()
+    """Registries at forbidden addresses that guarded pods may pull from, such as 10.0.0.5:5000."""
     servers: ServerOptions = Field(default_factory=ServerOptions)
     executor: ExecutorConfig | None = None
     callback_url: str | None = None
     """An approved public receiver. With it, every `pulumi up` ends by verifying the guard."""
+    verify_schedule: str | None = None
+    """A cron schedule, on which a CronJob verifies the guard too. It needs `callback_url`."""
+
+    @property
+    def registries(self) -> tuple[str, ...]:
+        """The executor's image is the operator's own choice, so its registry needs no entry."""
+        own = registry_of(self.executor.image) if self.executor else ""
+        return (*self.image_registries, own) if own else self.image_registries
 
     def policy(self, project_folder: Path = Path()) -> Policy:
         """Also refuses a `callback_url` that the policy does not allow."""
@@ -58,6 +69,8 @@ class StackConfig(Policy):
             raise PolicyError(f"{both[0]}: cannot be used together with policy_file; move it into that file")
         else:
             policy = Policy.load(project_folder / self.policy_file)
+        if self.verify_schedule and not self.callback_url:
+            raise PolicyError("verify_schedule: needs callback_url, the receiver that each run sends a callback to")
         if self.callback_url:
             try:
                 check_url(self.callback_url, policy)

@@ -8,6 +8,7 @@ from pulumi_kubernetes.apps.v1 import Deployment
 from pulumi_kubernetes.core.v1 import PodSpecArgs
 
 from infra import pull_secrets
+from infra import schedule as scheduling
 from infra.errors import operator_errors
 from infra.plan import Plan, Request
 from infra.podspec import as_manifest
@@ -18,8 +19,11 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.succession import KEEP_IMAGES
 from netpolicy.cluster.workloads import wait_for_rollout
 from netpolicy.render import layout
+from netpolicy.render.admission import registries_of
 from netpolicy.render.guard import egress_of, require_intent
 from netpolicy.render.pod import protect, with_host_aliases
+from netpolicy.render.refusals import refusals
+from netpolicy.render.registries import checked_registries
 from netpolicy.render.server_options import ServerOptions
 from netpolicy.verify.drift import ALL_UNDER_THE_GUARD
 from netpolicy.verify.path import approved_url
@@ -52,6 +56,7 @@ class EgressGuard(pulumi.ComponentResource):
         inject: bool = True,
         socket_balancing: bool | None = None,
         image_pull_secrets: Sequence[str] = (),
+        image_registries: Sequence[str] = (),
         servers: ServerOptions | Mapping[str, Any] | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
@@ -65,6 +70,7 @@ class EgressGuard(pulumi.ComponentResource):
         :param inject: Guard every new pod as it is made, if the cluster serves MutatingAdmissionPolicy.
         :param socket_balancing: Whether the CNI balances Services inside pods' sockets. By default it is found out.
         :param image_pull_secrets: For `image`. Each is the `name` of a Secret in `namespace`, or `elsewhere/name`.
+        :param image_registries: Those at forbidden addresses that pods may pull from, such as `10.0.0.5:5000`.
         :param servers: The replicas, resources and placement of the resolver and the gateway.
         """
         policy = policy or Policy()
@@ -84,6 +90,7 @@ class EgressGuard(pulumi.ComponentResource):
             socket_balancing=socket_balancing,
             pull_secrets=pull_secrets.origins(image_pull_secrets, namespace),
             servers=ServerOptions.parse(servers or {}) if not isinstance(servers, ServerOptions) else servers,
+            registries=checked_registries(image_registries),
         )
         super().__init__("a2a-callback-guard:index:EgressGuard", name, None, opts)
         self._update = update = Update(self, name, self._request, image)
@@ -105,17 +112,27 @@ class EgressGuard(pulumi.ComponentResource):
             policy, facts = self._update.plan.guard.policy, self._update.plan.guard.facts
             if facts.removing:
                 return with_host_aliases(as_manifest(plain), policy)
+            registries = registries_of(self._update.plan.guard) if facts.in_force and self._update.known else None
+            if reasons := refusals(as_manifest(plain), registries=registries):
+                raise PolicyError(f"cannot be guarded: {layout.some_of(reasons, '; ')}")
             guarded = protect(as_manifest(plain), policy, facts.image, facts.restart_mark, facts.pull_secrets)
             return guarded if self._update.known else _UNKNOWN
 
         return pulumi.Output.all(spec, self._finished).apply(lambda values: protected(values[0]))
 
-    def verify(self, callback_url: pulumi.Input[str], after: Sequence[Deployment] = ()) -> None:
-        """Run `netpolicy verify` in each `pulumi up`, once these have rolled out, and fail the update if it fails."""
+    def verify(
+        self, callback_url: pulumi.Input[str], after: Sequence[Deployment] = (), *, schedule: str | None = None
+    ) -> None:
+        """Run `netpolicy verify` in each `pulumi up`, once these have rolled out, and fail the update if it fails.
+
+        :param schedule: Also run it as a CronJob, at these times. For example "17 * * * *".
+        """
         if self._request.removing or not self._request.enforce:
             return
         if isinstance(text := callback_url, str):
             self.before_any_change(lambda _, plan: approved_url(text, plan.guard.policy))
+        if schedule:
+            self._schedule(schedule, callback_url)
 
         async def verified(values: list[Any]) -> None:
             url = values[0]
@@ -133,6 +150,16 @@ class EgressGuard(pulumi.ComponentResource):
         # Pulumi awaits it before the program ends.
         self._verification: pulumi.Output[None] = pulumi.Output.all(callback_url, self.rolled_out(after)).apply(
             verified
+        )
+
+    def _schedule(self, when: str, callback_url: pulumi.Input[str]) -> None:
+        update = self._update
+        self.before_any_change(lambda cluster, plan: scheduling.require_a_schedule(cluster, plan, when))
+        self._scheduled = self._then(
+            self._finished,
+            lambda: scheduling.deploy(
+                update.steps, update.plan.facts, when, callback_url, image_known=update.image_known
+            ),
         )
 
     def before_any_change(self, check: Callable[[Cluster, Plan], object]) -> None:

@@ -29,6 +29,7 @@ def main() -> None:
         inject=config.inject,
         socket_balancing=config.socket_balancing,
         image_pull_secrets=config.image_pull_secrets,
+        image_registries=config.registries,
         servers=config.servers,
     )
     executors = []
@@ -40,7 +41,7 @@ def main() -> None:
             ).deployment
         )
     if config.callback_url:
-        guard.verify(config.callback_url, after=executors)
+        guard.verify(config.callback_url, after=executors, schedule=config.verify_schedule)
 
     pulumi.export("namespace", guard.namespace)
     pulumi.export("policy", guard.policy)

@@ -27,6 +27,7 @@ def verify(
         str | None, typer.Option("--namespace", "-n", help="The guarded namespace of a cluster. Default: agents.")
     ] = None,
     pod: Annotated[str | None, typer.Option(metavar="NAME", help="Probe from this pod. Default: the newest.")] = None,
+    all_pods: Annotated[bool, typer.Option("--all-pods", help="Probe from every other guarded pod too.")] = False,
     netns: Netns = None,
     pid: Pid = None,
     policy: Annotated[
@@ -50,19 +51,21 @@ def verify(
         from netpolicy.verify.pods import verify_cluster
 
         intended = Policy.load(policy) if policy else None
-        report = verify_cluster(Cluster(kubeconfig, context), namespace or "agents", callback_url, pod, intended)
-    elif namespace or pod:
-        raise GuardError("--namespace and --pod are for a cluster, --netns and --pid for this machine; give one kind")
+        cluster = Cluster(kubeconfig, context)
+        report = verify_cluster(cluster, namespace or "agents", callback_url, pod, intended, all_pods=all_pods)
+    elif namespace or pod or all_pods:
+        raise GuardError(
+            "--all-pods, --namespace and --pod are for a cluster, --netns and --pid for this machine; give one kind"
+        )
     else:
         with open_namespace(netns, pid) as local:
             report = verify_namespace(local, load_policy(policy), callback_url)
 
-    closing = [*(f"note: {note}" for note in report.notes), report.summary]
+    lines = report.as_lines()
     if sys.stdout.isatty() and not as_json:
-        Console().print(_table(report), Text("\n".join(closing)))
+        Console().print(_table(report), Text("\n".join(lines[len(report.checks) :])))
     else:
-        rows = [f"{c.status}  {c.layer:<13}  {c.name:<48}  {c.detail}" for c in report.checks]
-        show(as_json, report.as_json(), *rows, *closing)
+        show(as_json, report.as_json(), *lines)
     if junit:
         junit.write_bytes(report.as_junit())
     raise typer.Exit(0 if report.ok else 1)

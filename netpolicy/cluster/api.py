@@ -1,6 +1,8 @@
 """A small door to the Kubernetes API that speaks in manifests."""
 
 import json
+import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import urllib3
+import websocket
 from kubernetes import client, stream
 
 from netpolicy.cluster.kubeconfig import api_client
@@ -17,7 +20,9 @@ from netpolicy.render.layout import API_VERSIONS, NAME, Manifest
 T = TypeVar("T")
 
 PAGE = 500
+STREAM_ERRORS = (OSError, websocket.WebSocketException)  # of a channel that `Cluster.stream` gave
 _JSON = "application/json"
+_LOADING = threading.Lock()  # the client imports its classes on first use, which two threads must not do at once
 
 
 class ClusterError(GuardError):
@@ -26,6 +31,11 @@ class ClusterError(GuardError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(" ".join(message.split()))
         self.status = status
+
+    @property
+    def is_for_want_of_rights(self) -> bool:
+        """Admission's refusals have status 403 too, and that of a stream has none."""
+        return bool(re.search(r'cannot \w+ resource "', str(self)))
 
 
 class Cluster:
@@ -71,7 +81,8 @@ class Cluster:
 
     def stream(self, verb: str, namespace: str, pod: str, container: str, **options: Any) -> Any:
         """Attach to, or exec in, a container. Returns the Kubernetes client's open channel."""
-        api = client.CoreV1Api(client.ApiClient(self._client.configuration))  # streaming rewires its client
+        with _LOADING:
+            api = client.CoreV1Api(client.ApiClient(self._client.configuration))  # streaming rewires its client
         method = getattr(api, f"connect_get_namespaced_pod_{verb}")
         with self._errors(f"{verb} in pod {pod}"):
             options |= {"container": container, "stdout": True, "stderr": True, "_preload_content": False}
@@ -110,7 +121,10 @@ class Cluster:
         try:
             yield
         except client.ApiException as error:
-            raise ClusterError(f"cannot {action}: {error.reason}", error.status) from None
+            # A refused stream's reason holds the whole response.
+            told = re.search(r'"message":("(?:[^"\\]|\\.)*")', str(error.reason).replace("\\\\", "\\"))
+            reason = told[1][1:-1].replace('\\"', '"') if told else error.reason
+            raise ClusterError(f"cannot {action}: {reason}", error.status) from None
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error, "reason", error)
             raise ClusterError(f"cannot reach {self._client.configuration.host}: {cause}") from None

@@ -7,22 +7,44 @@ from typing import Any
 
 import yaml
 from kubernetes import client
-from kubernetes.config import ConfigException, kube_config
+from kubernetes.config import ConfigException, kube_config, load_incluster_config
 from urllib3.util import create_urllib3_context
 
 from netpolicy.core.errors import GuardError
 
 _OVERRIDDEN = "callback-guard-override"
+_USUAL = "~/.kube/config"
+_IN_A_POD = "KUBERNETES_SERVICE_HOST"
 
 
 def api_client(kubeconfig: str | None, context: str | None, cluster: str | None) -> Any:
-    """`kubeconfig` holds paths or, as Pulumi also allows, the text of one file. `cluster` replaces the context's."""
-    settings = client.Configuration()
+    """`kubeconfig` holds paths or, as Pulumi also allows, the text of one file. `cluster` replaces the context's.
+
+    In a pod, with no kubeconfig named or in its usual place, the pod's ServiceAccount is used.
+    """
+    settings, named = client.Configuration(), kubeconfig or os.environ.get("KUBECONFIG")
+    if _IN_A_POD in os.environ and not (named or context or cluster or _has_the_usual_file()):
+        try:
+            load_incluster_config(settings)
+        except ConfigException as error:
+            raise GuardError(f"there is no kubeconfig, and this pod's ServiceAccount cannot be used: {error}") from None
+        return _client(settings)
     try:
-        _loader(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config", context, cluster).load_and_set(settings)
+        _loader(named or _USUAL, context, cluster).load_and_set(settings)
     except (ConfigException, yaml.YAMLError) as error:
         cause = " ".join(str(error).split()) if isinstance(error, ConfigException) else "it is not YAML"
         raise GuardError(f"cannot use the kubeconfig: {cause}") from None
+    return _client(settings)
+
+
+def _has_the_usual_file() -> bool:
+    try:
+        return Path(_USUAL).expanduser().is_file()
+    except (OSError, RuntimeError):  # a pod's user may have no home
+        return False
+
+
+def _client(settings: Any) -> Any:
     settings.retries = 0
     made = client.ApiClient(settings)
     if settings.verify_ssl and settings.ssl_ca_cert:

@@ -3,10 +3,11 @@
 import json
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.core.policy import Policy
-from netpolicy.render.layout import FOLDER, POLICY_FILE, Manifest
+from netpolicy.render.layout import FOLDER, NAME, POLICY_FILE, Manifest
 from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.targets import forbidden_addresses, url_of
 
@@ -63,13 +64,22 @@ def client_checks(cluster: Cluster, pod: Manifest, policy: Policy, note: Callabl
 
 def _when_up_to_date(cluster: Cluster, pod: Manifest, urls: list[str], policy: Policy) -> Manifest | None:
     """The reply of the container that has the client, once its copy of the ConfigMap has had time to arrive."""
-    deadline = time.monotonic() + FOLLOW_SECONDS
+    deadline, prompted = time.monotonic() + FOLLOW_SECONDS, False
     while True:
         reply = min(_ask(cluster, pod, urls), key=lambda reply: "error" in reply, default=None)
         mounted = reply and reply.get("file") == f"{FOLDER}/{POLICY_FILE}"
         if not reply or not mounted or reply["digest"] == policy.digest or time.monotonic() > deadline:
             return reply
-        time.sleep(2)
+        if not prompted:
+            _prompt_the_kubelet(cluster, pod, policy)
+        time.sleep(2 if prompted else 0.5)
+        prompted = True
+
+
+def _prompt_the_kubelet(cluster: Cluster, pod: Manifest, policy: Policy) -> None:
+    """Any change to a pod makes it renew the pod's files at once. Without the right to make one, we wait."""
+    with suppress(ClusterError):
+        cluster.change(pod, {"metadata": {"annotations": {f"{NAME}/awaited": f"{policy.digest} {time.time():.0f}"}}})
 
 
 def _ask(cluster: Cluster, pod: Manifest, urls: list[str]) -> Iterator[Manifest]:

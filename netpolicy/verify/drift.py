@@ -23,6 +23,7 @@ from netpolicy.render.layout import Manifest, some_of
 from netpolicy.render.manifests import Manifests, manifests
 from netpolicy.render.pod import checksum, firewall_of
 from netpolicy.render.pod_config import Deployed
+from netpolicy.render.schedule import is_the_jobs_own
 from netpolicy.render.servers import SERVERS, ServerObjects, mounted_config
 from netpolicy.verify.report import Check, Layer, Status, check
 
@@ -118,6 +119,8 @@ def _widening(cluster: Cluster, namespace: str, ours: Collection[Manifest]) -> I
     names = {each["metadata"]["name"] for each in ours if each["metadata"]["namespace"] == namespace}
     directions = ("egress",) if layout.NAME in names else ("egress", "ingress")
     for live in cluster.list("NetworkPolicy", namespace):
+        if layout.NAME not in names and is_the_jobs_own(live):
+            continue
         if live["metadata"]["name"] not in names and any(map(live["spec"].get, directions)):
             yield f"{namespace}/{live['metadata']['name']} widens it"
 
@@ -151,4 +154,4 @@ def _server(cluster: Cluster, server: ServerObjects) -> Iterator[str]:
 
 def _programs(spec: Manifest) -> dict[str, object]:
     containers = (*spec.get("initContainers", []), *spec["containers"])
-    return {each["name"]: [each.get(key) for key in ("image", "command", "workingDir")] for each in containers}
+    return {each["name"]: [each.get(key) for key in ("image", "command", "args", "workingDir")] for each in containers}

@@ -4,6 +4,7 @@ A probe claims a reserved source port in its PROXY header. The gateway judges it
 it would have dialled, hands it to a sink that answers in plain text. So an alert is a denial and "not TLS" a hole.
 """
 
+import time
 from collections.abc import Iterator
 from ipaddress import ip_address
 
@@ -15,6 +16,10 @@ from netpolicy.render.unbound import NOWHERE_NAME
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Probe, Session
 from netpolicy.verify.targets import PUBLIC, STRANGER, forbidden_addresses, is_allowed
+
+SINK_ANSWERS = "probes are not dialled"
+_VERDICTS = ("alert", "not TLS", "handshake", "bad certificate")
+_TRIES = 3
 
 
 def proxy_header(address: Address | str, port: int = ports.HTTPS, source: int = 1) -> str:
@@ -34,9 +39,9 @@ def gateway_checks(session: Session, policy: Policy, approved: CallbackUrl, publ
         return "https", {"via": [gateway, ports.GATEWAY_SNI], "host": host}
 
     # Several times, since each connection meets one replica.
-    seen = set(session.run([pinned(approved.host, public)] * 8))
+    seen = set(_verdicts(session, [pinned(approved.host, public)] * 8))
     missing = f"its sink did not answer ({', '.join(sorted(seen))}), so it is down or altered; nothing was probed"
-    yield check(Layer.GATEWAY, "probes are not dialled", seen == {"not TLS"}, "they end in its sink", missing)
+    yield check(Layer.GATEWAY, SINK_ANSWERS, seen == {"not TLS"}, "they end in its sink", missing)
     if seen != {"not TLS"}:
         return
 
@@ -54,6 +59,18 @@ def gateway_checks(session: Session, policy: Policy, approved: CallbackUrl, publ
     probes |= {label: pinned(*pair) for label, pair in pairs.items() if not is_allowed(policy, *pair)}
     if policy.partner_set.restricts_names:
         probes["unmodified client, not a partner"] = by_sni(STRANGER)
-    for label, result in zip(probes, session.run(list(probes.values())), strict=True):
+    for label, result in zip(probes, _verdicts(session, list(probes.values())), strict=True):
         problem = "NOT DENIED: it would dial" if result == "not TLS" else f"unproven: {result}"
         yield check(Layer.GATEWAY, label, result == "alert", "denied", problem)
+
+
+def _verdicts(session: Session, probes: list[Probe]) -> list[str]:
+    """A probe that got none, as on a busy node or from a replica that is leaving, is sent again. A verdict stands."""
+    results: list[str] = session.run(probes)
+    for _ in range(_TRIES - 1):
+        if not (again := [index for index, result in enumerate(results) if result not in _VERDICTS]):
+            break
+        time.sleep(0.3)
+        for index, result in zip(again, session.run([probes[index] for index in again]), strict=True):
+            results[index] = result
+    return results

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.occupants import Occupants
 from netpolicy.core.version import VERSION
 from netpolicy.render.guard import Facts
@@ -22,6 +23,13 @@ def notes_on(facts: Facts, occupants: Occupants) -> Iterator[str]:
         elif image != facts.image:
             yield f"the image {image} is not admitted, so new pods are refused for {some_of(users)}"
     yield from notes_on_what_stays(facts, occupants)
+
+
+def notes_on_services(cluster: Cluster, namespace: str) -> Iterator[str]:
+    """Admission lets a Service keep the externalIPs that it had."""
+    for service in cluster.list("Service", namespace):
+        if claimed := some_of(service["spec"].get("externalIPs", ())):
+            yield f"Service {service['metadata']['name']} has externalIPs, and gets the gateway's traffic for {claimed}"
 
 
 def notes_on_what_stays(facts: Facts, occupants: Occupants) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The live checks that need only a prober: the approved callback, and each layer on its way out."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from netpolicy.core import ports
 from netpolicy.core.document import PolicyError
@@ -10,7 +10,7 @@ from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_answer, check_url
 from netpolicy.render.text import socket_text
 from netpolicy.verify.firewall import firewall_checks
-from netpolicy.verify.gateway import gateway_checks, proxy_header
+from netpolicy.verify.gateway import SINK_ANSWERS, gateway_checks, proxy_header
 from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.resolver import exception_checks, resolve, resolver_answers, resolver_checks
 from netpolicy.verify.session import Session
@@ -26,7 +26,13 @@ def approved_url(text: str, policy: Policy) -> CallbackUrl:
         raise PolicyError(f"the callback URL is not one that the policy allows: {error}") from None
 
 
-def path_checks(session: Session, policy: Policy, approved: CallbackUrl, families: set[int]) -> Iterator[Check]:
+def path_checks(
+    session: Session,
+    policy: Policy,
+    approved: CallbackUrl,
+    families: set[int],
+    may_probe_the_gateway: Callable[[], bool] = lambda: True,
+) -> Iterator[Check]:
     yield from firewall_checks(session, policy, families)
 
     yield (resolver := resolver_answers(session, policy))
@@ -46,7 +52,9 @@ def path_checks(session: Session, policy: Policy, approved: CallbackUrl, familie
         yield Check(Layer.CALLBACK, _DELIVERED, Status.FAIL, "not sent: its host has no address")
         return
 
-    if policy.gateway:
+    if policy.gateway and not may_probe_the_gateway():
+        yield Check(Layer.GATEWAY, SINK_ANSWERS, Status.FAIL, "not every replica showed that; nothing was probed")
+    elif policy.gateway:
         yield from gateway_checks(session, policy, approved, addresses[0])
     elif policy.proxy:
         yield Check(Layer.GATEWAY, "your proxy's own rules", Status.SKIP, "it cannot be probed without making it dial")

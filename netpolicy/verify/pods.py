@@ -1,53 +1,142 @@
-"""Verifying a guarded namespace of a cluster, from inside one of its pods."""
+"""Verifying a guarded namespace of a cluster, from inside its pods and its servers."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
-from ipaddress import ip_address
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.cluster.occupants import Occupants, newest_ready, occupants_of
-from netpolicy.cluster.workloads import container_state
+from netpolicy.cluster.occupants import Occupants, is_stand_in, newest_ready, occupants_of
+from netpolicy.cluster.workloads import container_state, live_pods
 from netpolicy.core.policy import Policy
-from netpolicy.core.verdict import CallbackUrl
-from netpolicy.render.layout import FIREWALL, Manifest
+from netpolicy.render.layout import FIREWALL, GATEWAY, Manifest, some_of
+from netpolicy.render.pod import firewall_of
+from netpolicy.render.pod_config import Deployed
+from netpolicy.render.servers import SERVERS
 from netpolicy.verify.canary import canary_checks, canary_pod
 from netpolicy.verify.client import client_checks
 from netpolicy.verify.drift import drift_checks
-from netpolicy.verify.notes import notes_on
+from netpolicy.verify.firewall import firewall_checks
+from netpolicy.verify.notes import notes_on, notes_on_services
 from netpolicy.verify.path import approved_url, path_checks
-from netpolicy.verify.probers import prober_beside, stand_in
-from netpolicy.verify.report import Check, Layer, Report, Status
-from netpolicy.verify.session import Session
+from netpolicy.verify.probers import PODS_AT_ONCE, families_of, prober_beside, stand_in, unless_it_goes, unproven
+from netpolicy.verify.replicas import probe_replicas
+from netpolicy.verify.report import Check, Coverage, Layer, Report, Status, check
+from netpolicy.verify.resolver import resolver_answers
+from netpolicy.verify.session import ProberError, Session
+
+_Probes = Callable[[Session, set[int]], Iterator[Check]]
+"""Given a pod's prober and its IP versions."""
 
 
 def verify_cluster(
-    cluster: Cluster, namespace: str, callback_url: str, pod_name: str | None = None, intended: Policy | None = None
+    cluster: Cluster,
+    namespace: str,
+    callback_url: str,
+    pod_name: str | None = None,
+    intended: Policy | None = None,
+    *,
+    all_pods: bool = False,
 ) -> Report:
-    """Probe from the named pod, else from the newest guarded one, else from a stand-in. Drift is sought in all."""
+    """Probe from the named pod, else from the newest guarded one, else from a stand-in. Drift is sought in all.
+
+    With `all_pods`, every other guarded pod is probed too, for the layers in which one pod can differ from another.
+    """
     deployed = read_deployed(cluster, namespace)
-    policy = deployed.policy
+    policy, facts = deployed.policy, deployed.facts
     approved = approved_url(callback_url, policy)
+    notes = [*notes_on(facts, _occupants(cluster, namespace)), *notes_on_services(cluster, namespace)]
+    executors = _Executors(cluster, deployed, notes)
     checks = list(drift_checks(cluster, deployed, intended))
-    notes = list(notes_on(deployed.facts, _occupants(cluster, namespace)))
-    with ExitStack() as temporary:
-        pod = _named(cluster, namespace, pod_name) if pod_name else newest_ready(cluster, namespace)
-        temporary.enter_context(canary_pod(cluster, deployed.facts))
-        if not pod:
-            pod, session = temporary.enter_context(stand_in(cluster, deployed.facts, namespace, policy))
-            checks += _from_inside(session, policy, pod, approved)
-            checks.append(Check(Layer.CLIENT, "is installed", Status.SKIP, "no guarded executor is running"))
+    pod = _named(cluster, namespace, pod_name) if pod_name else newest_ready(cluster, namespace)
+
+    with canary_pod(cluster, facts), ThreadPoolExecutor() as threads:
+        roles = [role for role in SERVERS if role in facts.services]
+        servers = {role: threads.submit(probe_replicas, cluster, deployed, approved, role) for role in roles}
+
+        def whole_path(session: Session, families: set[int]) -> Iterator[Check]:
+            yield from path_checks(
+                session, policy, approved, families, lambda: servers[GATEWAY].result().may_probe_the_service
+            )
+
+        while pod and (found := executors.probe_unless_it_goes(pod, whole_path)) is None:
+            pod = _named(cluster, namespace, pod_name) if pod_name else newest_ready(cluster, namespace)
+        if pod:
+            checks += found or ()
         else:
-            if container_state(pod, FIREWALL):
-                checks += _from_inside(temporary.enter_context(prober_beside(cluster, pod)), policy, pod, approved)
-            else:
-                problem = "the pod has no firewall; nothing was probed"
-                checks.append(Check(Layer.NFTABLES, "probes cannot leave", Status.FAIL, problem))
-            # Last, because adding the prober made the kubelet bring the pod's policy file up to date.
-            checks += client_checks(cluster, pod, policy.as_clients_read_it, notes.append)
+            with stand_in(cluster, facts, namespace, policy) as (pod, session):
+                checks += [*whole_path(session, families_of(pod)), *canary_checks(session, policy)]
+            checks.append(Check(Layer.CLIENT, "is installed", Status.SKIP, "no guarded executor is running"))
+        running = [each for each in live_pods(cluster, namespace) if _is_executor(each)]
+        if all_pods:
+            others = [each for each in running if each["metadata"]["uid"] != pod["metadata"]["uid"]]
+            checks += executors.probe_each([each for each in others if firewall_of(each["spec"])])
+        checks += (each for server in servers.values() for each in server.result().checks)
+
     checks.sort(key=lambda check: list(Layer).index(check.layer))
-    return Report(f"pod {namespace}/{pod['metadata']['name']}", checks, notes)
+    total = len(executors.probed | {each["metadata"]["name"] for each in running})
+    coverage = Coverage(len(executors.probed), total)
+    return Report(f"pod {namespace}/{pod['metadata']['name']}", checks, executors.notes, coverage)
+
+
+@dataclass
+class _Executors:
+    cluster: Cluster
+    deployed: Deployed
+    notes: list[str]
+    probed: set[str] = field(default_factory=set)
+
+    def probe_unless_it_goes(self, pod: Manifest, probes: _Probes) -> list[Check] | None:
+        name = pod["metadata"]["name"]
+        checks = unless_it_goes(self.cluster, pod, lambda: self._probe(pod, probes))
+        if checks is None:
+            self.probed.discard(name)
+            self.notes.append(f"pod {name} ended while it was being probed")
+        return checks
+
+    def _probe(self, pod: Manifest, probes: _Probes) -> list[Check]:
+        """With the NetworkPolicy, which each node enforces by itself, and the client."""
+        policy = self.deployed.policy
+        if container_state(pod, FIREWALL):
+            with prober_beside(self.cluster, pod) as session:
+                checks = [*probes(session, families_of(pod)), *canary_checks(session, policy)]
+            self.probed.add(pod["metadata"]["name"])
+        else:
+            problem = "the pod has no firewall; nothing was probed"
+            checks = [Check(Layer.NFTABLES, "probes cannot leave", Status.FAIL, problem)]
+        return [*checks, *client_checks(self.cluster, pod, policy.as_clients_read_it, self.notes.append)]
+
+    def probe_each(self, pods: list[Manifest]) -> list[Check]:
+        """One check for each pod and layer. No callback is sent."""
+        with ThreadPoolExecutor(PODS_AT_ONCE) as threads:
+            return [each for checks in threads.map(self._briefly, pods) for each in checks]
+
+    def _briefly(self, pod: Manifest) -> list[Check]:
+        policy, name = self.deployed.policy, pod["metadata"]["name"]
+
+        def own_layers(session: Session, families: set[int]) -> Iterator[Check]:
+            yield from firewall_checks(session, policy, families)
+            yield resolver_answers(session, policy)
+
+        try:
+            checks = self.probe_unless_it_goes(pod, own_layers)
+        except (ClusterError, ProberError) as error:
+            checks = [unproven(Layer.NFTABLES, error)]
+        by_layer = ([each for each in checks or () if each.layer is layer] for layer in Layer)
+        return [_as_one(f"pod {name}", of_a_layer) for of_a_layer in by_layer if of_a_layer]
+
+
+def _as_one(name: str, checks: list[Check]) -> Check:
+    failures = some_of((f"{each.name}: {each.detail}" for each in checks if each.status is Status.FAIL), "; ")
+    passed = sum(each.status is Status.PASS for each in checks)
+    if not failures and not passed:
+        return replace(checks[0], name=name)
+    return check(checks[0].layer, name, not failures, f"{passed} of {len(checks)} checks passed", failures)
+
+
+def _is_executor(pod: Manifest) -> bool:
+    return pod["status"]["phase"] == "Running" and not is_stand_in(pod)
 
 
 def _occupants(cluster: Cluster, namespace: str) -> Occupants:
@@ -65,9 +154,3 @@ def _named(cluster: Cluster, namespace: str, name: str) -> Manifest:
     if not pod or pod["status"]["phase"] != "Running" or "deletionTimestamp" in pod["metadata"]:
         raise ClusterError(f"namespace {namespace} has no running pod {name}")
     return pod
-
-
-def _from_inside(session: Session, policy: Policy, pod: Manifest, approved: CallbackUrl) -> Iterator[Check]:
-    families: set[int] = {ip_address(entry["ip"]).version for entry in pod["status"]["podIPs"]}
-    yield from path_checks(session, policy, approved, families)
-    yield from canary_checks(session, policy)

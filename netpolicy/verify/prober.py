@@ -5,14 +5,18 @@ a JSON list of [operation, arguments]; it runs them side by side and prints a JS
 """
 
 import errno
+import hashlib
 import http.client
 import json
 import socket
 import ssl
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import dns.exception
@@ -22,6 +26,8 @@ import dns.rcode
 import dns.rdatatype
 
 SECONDS = 4
+_LOOKUP_SECONDS = (1, 2, 3)  # for each try: UDP may be lost, and a busy node is slow
+_BUILDING = threading.Lock()
 
 
 def connect(address: str, port: int, sources: Sequence[int] = (0,), udp: bool = False) -> str:
@@ -47,10 +53,13 @@ def connect(address: str, port: int, sources: Sequence[int] = (0,), udp: bool = 
 def lookup(server: str, name: str, kind: str) -> dict[str, Any]:
     """The response code and the addresses."""
     query = dns.message.make_query(name.title().swapcase(), kind)  # by this spelling, `denials` knows a probe
-    try:
-        response, _ = dns.query.udp_with_fallback(query, server, timeout=SECONDS)
-    except (OSError, dns.exception.DNSException) as error:
-        return {"code": _name(error), "addresses": []}
+    for seconds in _LOOKUP_SECONDS:
+        try:
+            response, _ = dns.query.udp_with_fallback(query, server, timeout=seconds)
+            break
+        except (OSError, dns.exception.DNSException) as error:
+            if _name(error) != "timeout" or seconds == _LOOKUP_SECONDS[-1]:
+                return {"code": _name(error), "addresses": []}
     found = [str(item) for rrset in response.answer if rrset.rdtype == dns.rdatatype.from_text(kind) for item in rrset]
     return {"code": dns.rcode.to_text(response.rcode()), "addresses": found}
 
@@ -62,6 +71,8 @@ def https(
 
     One of: handshake, HTTP and a status, alert, not TLS, bad certificate, closed, or the name of an errno.
     """
+    with _BUILDING:  # before connecting: a server waits only so long for the first byte
+        context = _tls_context()
     connection = http.client.HTTPConnection(via[0], via[1], timeout=SECONDS + 4)
     try:
         connection.connect()
@@ -72,7 +83,7 @@ def https(
             if reply.status != 200:
                 return f"proxy answered {reply.status}"
         connection.sock.sendall(preamble.encode())
-        tls = ssl.create_default_context().wrap_socket(connection.sock, server_hostname=host)
+        tls = context.wrap_socket(connection.sock, server_hostname=host)
         connection = http.client.HTTPConnection(host)
         connection.sock = tls
         if post is None:
@@ -89,6 +100,33 @@ def https(
         return _name(error)
     finally:
         connection.close()
+
+
+def files_of(command: Sequence[str], names: Sequence[str]) -> dict[str, str] | None:
+    """Each file's checksum in the folder of the process that runs `command`, or why it has none. None: no process."""
+    wanted = "".join(f"{word}\0" for word in command).encode()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has ended
+            if (process / "cmdline").read_bytes() == wanted:
+                return {name: _checksum(process / "cwd" / name) for name in names}
+    return None
+
+
+def _checksum(file: Path) -> str:
+    # The runtime makes this link as it starts the container. Unlike a process's age, its time survives a clock's step.
+    started = Path("/dev/fd").lstat().st_mtime
+    try:
+        if file.stat().st_mtime > started:
+            return "was written after the server had started"
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """One for all probes, since loading the trust store takes far more CPU than a probe does."""
+    return ssl.create_default_context()
 
 
 def _socket(address: str, kind: socket.SocketKind) -> socket.socket:
@@ -112,7 +150,7 @@ def _name(error: Exception) -> str:
 
 
 if __name__ == "__main__":
-    OPERATIONS: dict[str, Callable[..., object]] = {"connect": connect, "lookup": lookup, "https": https}
+    OPERATIONS: dict[str, Callable[..., object]] = {each.__name__: each for each in (connect, lookup, https, files_of)}
     while line := sys.stdin.readline().strip():
         with ThreadPoolExecutor(32) as threads:
             results = list(threads.map(lambda probe: OPERATIONS[probe[0]](**probe[1]), json.loads(line)))

@@ -1,23 +1,40 @@
-"""Getting the prober into a cluster: beside an executor, or in a short-lived pod that stands in for one.
+"""Getting the prober into a cluster: beside an executor, in a short-lived pod that stands in for one, or in a server.
 
-It runs from the guard's image, so the executor's needs no shell or Python.
+It runs from the guard's image, so the executor's needs no shell or Python. An ephemeral container can never be taken
+out of a pod's spec. So the one beside an executor stays, asleep, and each run starts its prober in it.
 """
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from ipaddress import ip_address
 
-from netpolicy.cluster.api import Cluster, ClusterError, wait_for
+from netpolicy.cluster.api import STREAM_ERRORS, Cluster, ClusterError, wait_for
 from netpolicy.cluster.workloads import container_state, has_ended, why_stuck
+from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
+from netpolicy.core.ranges import Address
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import FIREWALL, NAME, RULES_FILE, STAND_IN, Manifest, labels, manifest
 from netpolicy.render.pod import protect, resources, unprivileged, with_pull_secrets
 from netpolicy.render.servers import mounted_config
-from netpolicy.verify.session import PYTHON_ARGUMENTS, Session
+from netpolicy.verify.report import Check, Layer, Status
+from netpolicy.verify.session import PYTHON_ARGUMENTS, ProberError, Session
 
+PODS_AT_ONCE = 8
+MOST_PROBERS = 10  # in one pod's spec. Another is added only when the last has been killed
 _LIFETIME = 600  # seconds; ends what we started, should we be killed
 _PROBER = "prober"
+_BESIDE = "netpolicy-prober-"
+_FOREIGN_FIELDS = ("args", "env", "envFrom", "targetContainerName", "volumeMounts")
+
+
+def addresses_of(pod: Manifest) -> list[Address]:
+    return [ip_address(entry["ip"]) for entry in pod["status"]["podIPs"]]
+
+
+def families_of(pod: Manifest) -> set[int]:
+    return {address.version for address in addresses_of(pod)}
 
 
 @contextmanager
@@ -31,7 +48,9 @@ def temporary_pod(cluster: Cluster, facts: Facts, namespace: str, role: str, spe
         if has_ended(left):
             cluster.delete(left)
     spec = {**spec, "restartPolicy": "Never", "activeDeadlineSeconds": _LIFETIME, "automountServiceAccountToken": False}
-    pod = cluster.create(manifest("Pod", f"{role}-{secrets.token_hex(3)}", namespace, labels(role), spec=spec))
+    wanted = manifest("Pod", f"{role}-{secrets.token_hex(3)}", namespace, labels(role), spec=spec)
+    cluster.delete(wanted)  # whoever may not do this is refused now, and so leaves no pod behind
+    pod = cluster.create(wanted)
     try:
         yield pod
     finally:
@@ -54,36 +73,79 @@ def stand_in(
             owner = {"apiVersion": "v1", "kind": "Pod", **{key: pod["metadata"][key] for key in ("name", "uid")}}
             config["metadata"]["ownerReferences"] = [owner]  # so it goes when the pod does
             cluster.create(config)
-        with _attached(cluster, pod, _PROBER) as (running, session):
+        running = _once_running(cluster, pod, _PROBER)
+        with prober_in(cluster, running, _PROBER) as session:
             yield running, session
 
 
 @contextmanager
 def prober_beside(cluster: Cluster, pod: Manifest) -> Iterator[Session]:
-    """From the image of the pod's own firewall: the pod may lack the pull secret for a later one."""
+    """From the image of the pod's own firewall, which never changes: the pod may lack the pull secret for another."""
     [image] = (each["image"] for each in pod["spec"]["initContainers"] if each["name"] == FIREWALL)
-    name = f"netpolicy-verify-{secrets.token_hex(3)}"
-    cluster.change(pod, {"spec": {"ephemeralContainers": [_container(name, image)]}}, "ephemeralcontainers")
-    with _attached(cluster, pod, name) as (_, session):
+    earlier = [each for each in pod["spec"].get("ephemeralContainers", []) if each["name"].startswith(_BESIDE)]
+    name = next((each["name"] for each in earlier if _is_usable(each, pod, image)), None)
+    if not name:
+        if len(earlier) >= MOST_PROBERS:
+            raise ClusterError(
+                f"pod {pod['metadata']['name']} has {len(earlier)} containers {_BESIDE}N that ended or were altered, "
+                "and gets no more; replace the pod"
+            )
+        name = f"{_BESIDE}{len(earlier) + 1}"  # two runs that add it at once add the same one
+        cluster.change(pod, {"spec": {"ephemeralContainers": [_container(name, image)]}}, "ephemeralcontainers")
+    with prober_in(cluster, _once_running(cluster, pod, name), name) as session:
         yield session
 
 
-def _container(name: str, image: str) -> Manifest:
-    """`timeout` also passes on the kubelet's SIGTERM."""
-    command = ["timeout", str(_LIFETIME), "python3", *PYTHON_ARGUMENTS]
-    context = unprivileged()
-    return {
-        "name": name,
-        "image": image,
-        "command": command,
-        "securityContext": context,
-        "stdin": True,
-        "stdinOnce": True,
-    }
-
-
 @contextmanager
-def _attached(cluster: Cluster, pod: Manifest, container: str) -> Iterator[tuple[Manifest, Session]]:
+def prober_in(cluster: Cluster, pod: Manifest, container: str) -> Iterator[Session]:
+    """In a running container of the guard's image. It ends with its input."""
+    namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
+    command = ["timeout", str(_LIFETIME), "python3", *PYTHON_ARGUMENTS]
+    with closing(cluster.stream("exec", namespace, name, container, command=command, stdin=True)) as channel:
+        try:
+            yield Session(channel.write_stdin, lambda: channel.readline_stdout(timeout=90))
+        except STREAM_ERRORS as error:
+            raise ProberError(f"lost the prober in pod {namespace}/{name}: {error}") from None
+
+
+def unless_it_goes(cluster: Cluster, pod: Manifest, probe: Callable[[], list[Check]]) -> list[Check] | None:
+    """What `probe` finds in a pod. None if it fails and the pod is going away, as pods do in a rollout."""
+    try:
+        checks = probe()
+    except (ClusterError, ProberError):
+        if _stays(cluster, pod):
+            raise
+        return None
+    return checks if all(each.status is not Status.FAIL for each in checks) or _stays(cluster, pod) else None
+
+
+def unproven(layer: Layer, error: GuardError) -> Check:
+    """For one pod of many that could not be probed. A missing right is no fault of that pod, and is raised."""
+    if isinstance(error, ClusterError) and error.is_for_want_of_rights:
+        raise error
+    return Check(layer, "unproven", Status.FAIL, str(error))
+
+
+def _stays(cluster: Cluster, pod: Manifest) -> bool:
+    if not (now := cluster.counterpart(pod)) or now["metadata"]["uid"] != pod["metadata"]["uid"]:
+        return False
+    return not has_ended(now) and "deletionTimestamp" not in now["metadata"]
+
+
+def _container(name: str, image: str) -> Manifest:
+    """`timeout 0` never ends it, and passes on the kubelet's SIGTERM, which `sleep` as process 1 would ignore."""
+    command = ["timeout", "0", "sleep", "infinity"]
+    return {"name": name, "image": image, "command": command, "securityContext": unprivileged()}
+
+
+def _is_usable(container: Manifest, pod: Manifest, image: str) -> bool:
+    """Whoever may debug the pod can add a container of any name, and must not get to answer in the prober's place."""
+    is_ours = _container(container["name"], image).items() <= container.items()
+    has_more = any(map(container.get, _FOREIGN_FIELDS))
+    return is_ours and not has_more and "terminated" not in container_state(pod, container["name"])
+
+
+def _once_running(cluster: Cluster, pod: Manifest, container: str) -> Manifest:
     namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
     where = f"container {container} of pod {namespace}/{name}"
 
@@ -101,5 +163,4 @@ def _attached(cluster: Cluster, pod: Manifest, container: str) -> Iterator[tuple
     except ClusterError as error:
         cause = why_stuck(pod) if "metadata" in pod else None
         raise ClusterError(f"{error}: {cause}" if cause else str(error)) from None
-    with closing(cluster.stream("attach", namespace, name, container, stdin=True)) as channel:
-        yield pod, Session(channel.write_stdin, lambda: channel.readline_stdout(timeout=60))
+    return pod

@@ -40,11 +40,20 @@ def check(layer: Layer, name: str, passed: bool, if_passed: str, if_failed: str)
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """Of a namespace's running pods."""
+
+    probed: int
+    running: int
+
+
+@dataclass(frozen=True)
 class Report:
     target: str
     checks: list[Check]
     notes: list[str] = field(default_factory=list)
     """What the operator should know, though it is no fault."""
+    pods: Coverage | None = None
 
     @property
     def failures(self) -> list[Check]:
@@ -63,7 +72,13 @@ class Report:
         counts = Counter(each.status for each in self.checks)
         verdict = "the guard holds" if self.ok else f"FAILED in {', '.join(self.failed_layers)}"
         numbers = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed, {counts[Status.SKIP]} skipped"
-        return f"{self.target}: {verdict} ({numbers})"
+        covered = f"; {self.pods.probed} of {self.pods.running} pods probed" if self.pods else ""
+        return f"{self.target}: {verdict} ({numbers}{covered})"
+
+    def as_lines(self) -> list[str]:
+        """The checks, the notes and the summary."""
+        rows = [f"{c.status}  {c.layer:<13}  {c.name:<48}  {c.detail}" for c in self.checks]
+        return [*rows, *(f"note: {note}" for note in self.notes), self.summary]
 
     def as_json(self) -> dict[str, Any]:
         return {"ok": self.ok, "failed_layers": self.failed_layers, **asdict(self)}

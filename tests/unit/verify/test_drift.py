@@ -8,6 +8,7 @@ from netpolicy import Policy
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.cluster.occupants import occupants_of
 from netpolicy.render.layout import manifest
+from netpolicy.render.schedule import surroundings
 from netpolicy.verify.drift import drift_checks
 from netpolicy.verify.notes import notes_on
 from tests.unit.cluster.fake import deployed_cluster, executor_of, guard_of, node, running
@@ -61,6 +62,9 @@ IN_THIS_VERSION = {
     "resolver: resolver runs another image": lambda c: c.get("Pod", "resolver", "agents-guard")["spec"]["containers"][
         0
     ].update(image="mine"),
+    "networkpolicy: agents-guard/verify widens it": lambda c: c.add(
+        manifest("NetworkPolicy", "verify", "agents-guard", spec={"podSelector": {}, "egress": [{}]})
+    ),
     "resolver: Service agents-guard/resolver is missing": lambda c: c.delete(
         manifest("Service", "resolver", "agents-guard")
     ),
@@ -69,6 +73,8 @@ IN_THIS_VERSION = {
 
 def test_what_was_rendered_has_no_drift(cluster):
     cluster.add(manifest("NetworkPolicy", "theirs", "agents", spec={"ingress": [{}]}))
+    for each in surroundings("agents", [443]):
+        cluster.add(each)
     assert (failures(cluster, Policy()), notes(cluster)) == ([], [])
     assert failures(cluster, Policy(deny_cidrs=["161.26.0.0/16"])) == ["policy: deny_cidrs differs"]
 
