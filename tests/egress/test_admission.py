@@ -95,7 +95,7 @@ def test_the_genuine_pod_is_admitted_and_the_rules_type_check(spec):
     assert refusal(apply, pods.manifest("agents", spec), DEPLOYER) == ""
     assert refusal(apply, not_injected(spec), DEPLOYER) == ""
     assert refusal(apply, pods.manifest("restricted", spec | {"initContainers": []})) == ""
-    assert [policy["status"]["typeChecking"] for policy in get("validatingadmissionpolicies")["items"]] == [{}] * 4
+    assert [policy["status"]["typeChecking"] for policy in get("validatingadmissionpolicies")["items"]] == [{}] * 5
 
 
 @pytest.mark.parametrize("path", UNRESTRICTED | UNGUARDED)
