@@ -97,7 +97,10 @@ def _policy(cluster: Cluster, deployed: Deployed, intended: Policy) -> Iterator[
     if set(intent.service_exceptions) != set(deployed.guard.intent.service_exceptions):
         yield "exceptions differs"
         return
-    wanted = Guard(intent, with_cluster_addresses(deployed.facts, intent, cluster)).policy
+    found = with_cluster_addresses(deployed.facts, intent, cluster)
+    # The deployment may have reached the API server at an address that a pod, or another kubeconfig, does not use.
+    control_plane = [*deployed.facts.control_plane_cidrs, *found.control_plane_cidrs]
+    wanted = Guard(intent, found.but(control_plane_cidrs=control_plane)).policy
     yield from (
         f"{key} differs" for key in Policy.model_fields if getattr(wanted, key) != getattr(deployed.policy, key)
     )

@@ -1,6 +1,8 @@
 """Which pods are probed, what is left in them, and what is made of one that goes. The prober here is a script."""
 
+import os
 import ssl
+import subprocess
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 
@@ -144,6 +146,23 @@ def test_a_gateway_probe_without_a_verdict_is_sent_again_and_a_hole_is_not(first
         return next(answers, None) if "168.63" in asked.get("preamble", "") else None
 
     assert verified(Scripted(once)).ok == ok
+
+
+def test_the_files_are_those_in_the_folder_of_the_running_process(tmp_path):
+    for name in ("read", "rewritten"):
+        (tmp_path / name).write_text("text")
+    os.utime(tmp_path / "read", (0, 0))
+    command = ["cat", "-", str(tmp_path / "read")]
+    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as server:
+        server.stdin.write(b"up\n")
+        server.stdout.readline()
+        assert prober.files_of([*command, "more"], ["read"]) is None
+        assert prober.files_of(command, ["read", "rewritten", "missing"]) == {
+            "read": checksum("text"),
+            "rewritten": "was written after the server had started",
+            "missing": "cannot be read: No such file or directory",
+        }
+        server.communicate()
 
 
 def test_the_trust_store_is_loaded_once_and_before_any_server_waits(monkeypatch):

@@ -79,6 +79,13 @@ def test_what_was_rendered_has_no_drift(cluster):
     assert failures(cluster, Policy(deny_cidrs=["161.26.0.0/16"])) == ["policy: deny_cidrs differs"]
 
 
+def test_another_way_to_the_api_server_is_no_drift_unless_it_is_not_denied(cluster):
+    cluster.host = "127.0.0.1"
+    assert failures(cluster, Policy()) == []
+    cluster.host = "35.200.7.7"
+    assert "policy: control_plane_cidrs differs" in failures(cluster, Policy())
+
+
 @pytest.mark.parametrize("expected", IN_ANY_VERSION | IN_THIS_VERSION)
 def test_drift(cluster, expected):
     (IN_ANY_VERSION | IN_THIS_VERSION)[expected](cluster)
