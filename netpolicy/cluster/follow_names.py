@@ -74,13 +74,15 @@ class Names:
 
     def _search(self, name: str) -> list[str] | None:
         """Under each domain in turn, as an unguarded pod would. None if a server failed."""
-        kinds, failed = {_KINDS[network.version] for network in self._ranges[name]}, False
+        families = {network.version for network in self._ranges[name]}
         for whole in self._config["asked_as"][name]:
-            answers = [self._ask(whole, kind) for kind in kinds]
-            if found := sorted({address for answer in answers for address in answer or ()}):
-                return found
-            failed |= None in answers
-        return None if failed else []
+            answers = {family: self._ask(whole, _KINDS[family]) for family in families}
+            if found := {address for answer in answers.values() for address in answer or ()}:
+                unanswered = (each for each in self._told.get(name, []) if answers[ip_address(each).version] is None)
+                return sorted(found.union(unanswered))
+            if None in answers.values():
+                return None
+        return []
 
     def _ask(self, name: str, kind: str) -> list[str] | None:
         for address, tls_name in self._config["servers"]:

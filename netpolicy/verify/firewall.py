@@ -6,6 +6,7 @@ ECONNREFUSED. Whatever it lets through is stopped by a second table with another
 
 from collections.abc import Iterator
 from ipaddress import ip_address
+from itertools import islice
 
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
@@ -14,9 +15,10 @@ from netpolicy.core.table import contains
 from netpolicy.render.nftables import PROBE_TABLE
 from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.session import Probe, Session
-from netpolicy.verify.targets import PUBLIC, forbidden_addresses
+from netpolicy.verify.targets import PUBLIC, forbidden_addresses, last_host
 
 _STOPPED_BY_SECOND_TABLE = {4: "EHOSTUNREACH", 6: "EACCES"}
+_RANGES_A_NAME = 4
 _LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
 
 
@@ -44,12 +46,11 @@ def _probe(address: Address, port: int, udp: bool) -> Probe:
 
 
 def _excepted(policy: Policy) -> dict[Address, str]:
-    """An address of each exception, with its host. Port 443 of a public one is like that of any public host."""
-    found = [(peer.address, peer.host) for peer in policy.fixed_exceptions]
-    found += [
-        (network[-1], host) for host, ranges in policy.moving_ranges.items() for network in (ranges[0], ranges[-1])
-    ]
-    return {address: host for address, host in reversed(found) if policy.denial(address)}
+    """Some addresses of each exception, with its host. Port 443 of a public one is like that of any public host."""
+    found = [(peer.address, peer.host) for peer in policy.fixed_exceptions if policy.denial(peer.address)]
+    for host, ranges in policy.moving_ranges.items():
+        found += [(last_host(each), host) for each in islice(filter(policy.table.covers, ranges), _RANGES_A_NAME)]
+    return dict(reversed(found))
 
 
 def _targets(policy: Policy) -> Iterator[tuple[str, Address, int, bool]]:

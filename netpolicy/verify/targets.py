@@ -3,7 +3,7 @@
 from ipaddress import ip_address
 
 from netpolicy.core.policy import Policy
-from netpolicy.core.ranges import Address
+from netpolicy.core.ranges import Address, Network
 from netpolicy.core.verdict import CallbackRejected, check_answer, check_url
 
 PUBLIC = (ip_address("8.8.8.8"), ip_address("2001:4860:4860::8888"))  # never dialled
@@ -28,8 +28,13 @@ _MOST_PER_KEY = 8
 def forbidden_addresses(policy: Policy) -> dict[Address, str]:
     """Each with a label: some of every built-in kind, and the last address of the operator's ranges."""
     declared = (policy.cluster_cidrs, policy.control_plane_cidrs, policy.deny_cidrs)
-    addresses = [*map(ip_address, _REPRESENTATIVE), *(cidr[-1] for key in declared for cidr in key[:_MOST_PER_KEY])]
+    addresses = [*map(ip_address, _REPRESENTATIVE), *(last_host(n) for key in declared for n in key[:_MOST_PER_KEY])]
     return {address: f"{policy.denial(address)} {address}" for address in addresses}
+
+
+def last_host(network: Network) -> Address:
+    """Not the broadcast address, which a pod in that network cannot dial at all."""
+    return network[-2 if network.version == 4 and network.num_addresses > 2 else -1]
 
 
 def url_of(host: Address | str) -> str:

@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack, contextmanager
 from ipaddress import ip_address
 
+import dns.rcode
 import pytest
 
 from netpolicy import Policy
@@ -46,12 +47,12 @@ EXCEPTIONS += [moving(name, "10.20.0.0/16", "169.254.0.0/16") for name in OUTSID
 
 
 class Failing(Nameserver):
-    refusing = False
+    failing = ()
 
     def answer(self, query):
         response = super().answer(query)
-        if self.refusing:
-            response.set_rcode(2)  # SERVFAIL
+        if query.question[0].rdtype.name in self.failing and query.question[0].name.to_text() == f"{DATABASE}.":
+            response.set_rcode(dns.rcode.SERVFAIL)
         return response
 
 
@@ -130,18 +131,20 @@ class TestExactNames:
 
 def test_a_name_is_followed_through_a_failover_and_an_outage_of_dns(servers, private_dns, monkeypatch):
     with running(Policy(exceptions=EXCEPTIONS[:1]), CLUSTER) as log:
-        monkeypatch.setitem(private_dns.records, "primary.cloud.internal", ["10.20.9.9", "10.20.9.10", PUBLIC4])
+        monkeypatch.setattr(private_dns, "failing", ["AAAA"])
+        moved = ["10.20.9.9", "10.20.9.10", PUBLIC4, "fd20::9"]
+        monkeypatch.setitem(private_dns.records, "primary.cloud.internal", moved)
         seen = []
         eventually(lambda: seen.append(addresses(servers[0], DATABASE)) or seen[-1] != ["10.20.0.5"], pause=0.005)
         assert seen[-1] == ["10.20.9.10", "10.20.9.9"]
-        assert f"exception {DATABASE}: 10.20.9.10, 10.20.9.9 (withheld: {PUBLIC4})" in log.read_text()
+        assert f"exception {DATABASE}: 10.20.9.10, 10.20.9.9, fd20::5 (withheld: {PUBLIC4})" in log.read_text()
 
-        monkeypatch.setattr(private_dns, "refusing", True)
+        monkeypatch.setattr(private_dns, "failing", ["A", "AAAA"])
         eventually(lambda: "no DNS server answers" in log.read_text())
         assert addresses(servers[0], DATABASE) == seen[-1]
 
         monkeypatch.setitem(private_dns.records, "primary.cloud.internal", [])
-        monkeypatch.setattr(private_dns, "refusing", False)
+        monkeypatch.setattr(private_dns, "failing", [])
         eventually(lambda: lookup(servers[0], DATABASE, "A")["code"] == "NXDOMAIN")
         assert addresses(servers[0], "redis.cache") == [REDIS]
 
