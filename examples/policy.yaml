@@ -15,3 +15,6 @@ exceptions:
     address: 10.20.0.5
     port: 5432
     reason: The task store and the callback store
+  # The other two forms. A Service is read from the cluster, so `netpolicy render` then needs --discover.
+  # - {service: cache/redis, reason: The task queue}
+  # - {host: db.acme.example, port: 5432, cidrs: [10.20.0.0/22], reason: A managed database}
