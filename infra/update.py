@@ -2,8 +2,9 @@
 
     check ──▶ servers ──▶ prove ──▶ switch ──▶ prove again ──▶ (executors)
 
-`check` refuses what can be known beforehand, and changes nothing. `servers` rolls the resolver and the gateway,
-whose old pods serve until the new ones are ready. A stand-in pod beside them then tries the new image and rules.
+`check` refuses what can be known beforehand, and changes nothing. In a first update, one pod then tries a node.
+`servers` rolls the resolver and the gateway, whose old pods serve until the new ones are ready. A stand-in pod beside
+them then tries the new image and rules.
 Only then does `switch` touch the executors' namespace: its NetworkPolicy, admission and the pods' ConfigMap. A
 second stand-in tries from there, and after that the pod specs of `EgressGuard.protect()` resolve.
 
@@ -13,6 +14,7 @@ serves the pods and workloads from before it. A preview goes through the same st
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pulumi
 from pulumi_kubernetes.core.v1 import Namespace
@@ -25,9 +27,12 @@ from infra.steps import Steps, require_live
 from infra.switch import SWITCHED, Switch
 from netpolicy.cluster.adoption import workloads_at_risk
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
+from netpolicy.cluster.balancing import warnings_on_ranges, with_balancing
+from netpolicy.cluster.uptake import require_net_admin
 from netpolicy.cluster.workloads import wait_for_rollout
-from netpolicy.render.layout import RULES_FILE, Manifest, manifest
+from netpolicy.render.layout import RULES_FILE, Manifest, manifest, servers_namespace
 from netpolicy.render.servers import mounted_config
+from netpolicy.verify.node_trial import naming_the_kernel, sees_socket_balancing
 from netpolicy.verify.notes import notes_on_what_stays
 from netpolicy.verify.way_out import prove_beside_the_servers, prove_in_the_namespace
 
@@ -68,6 +73,10 @@ class Update:
 
     async def finish(self) -> None:
         await self._prepare_namespaces()
+        if not self._request.removing:
+            self.plan = await self.steps.on_cluster(self._try_a_node) or self.plan
+        for warning in warnings_on_ranges(self.plan.facts, self.plan.intent):
+            pulumi.log.warn(warning, self._parent)
         await self._services()
         deployments = await self._servers()
         if not self._request.removing:  # which must work when the guard is broken, too
@@ -122,6 +131,20 @@ class Update:
         await steps.on_cluster(self._namespaces.mark)
         await pull_secrets.copy(steps, self._request.pull_secrets, self._request.namespace)
 
+    def _try_a_node(self, cluster: Cluster) -> Plan:
+        """Gives the plan with what a pod saw there. That is recorded, so later updates and previews need no pod."""
+        plan, facts = self.plan, self.plan.facts
+        require_net_admin(cluster, plan.guard, servers_namespace(facts.namespace))
+        if plan.previous and facts.socket_balancing is not None:
+            return plan
+        seen = sees_socket_balancing(cluster, facts)
+        if facts.socket_balancing is not None:
+            return plan
+        if seen is None:
+            raise ClusterError("cannot tell whether the CNI balances Services inside sockets; set socket_balancing")
+        facts = facts.but(socket_balancing=seen, balancing_seen=True)
+        return replace(plan, facts=with_balancing(facts, plan.intent, cluster, plan.previous))
+
     async def _services(self) -> None:
         """Their addresses go into the servers' configs, so they come first."""
         made = {
@@ -166,9 +189,9 @@ class Update:
             [*rendered.server_admission, *rendered.services.values(), *policies, *configs, *deployments, *budgets],
         )
         for deployment in deployments:
-            wait_for_rollout(
-                cluster, deployment["metadata"]["namespace"], deployment["metadata"]["name"], impatient=True
-            )
+            with naming_the_kernel():
+                metadata = deployment["metadata"]
+                wait_for_rollout(cluster, metadata["namespace"], metadata["name"], impatient=True)
         if plan.is_new_to_pods:
             rules = rendered.pod_config["data"][RULES_FILE]
             prove_beside_the_servers(cluster, plan.guard, rules, with_proxy=plan.moves_the_way_out)

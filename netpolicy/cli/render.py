@@ -29,6 +29,12 @@ def render(
     discover: Annotated[
         bool, typer.Option("--discover", help="Read the cluster's ranges, Services and images, as Pulumi does.")
     ] = False,
+    socket_balancing: Annotated[
+        bool | None,
+        typer.Option(
+            help="Whether the CNI balances Services inside pods' sockets. Default: no, or with --discover as deployed."
+        ),
+    ] = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: Json = False,
@@ -49,7 +55,7 @@ def render(
             raise GuardError(f"this way out needs the addresses {', '.join(f'--{role}' for role in needed)}")
         loaded = loaded.model_copy(update=given)
     guard = Guard.for_review(loaded, checked_namespace(namespace), image, direct=direct_egress)
-    guard = Guard(guard.intent, guard.facts.but(owns_namespace=create_namespace))
+    guard = Guard(guard.intent, guard.facts.but(owns_namespace=create_namespace, socket_balancing=socket_balancing))
     if discover:
         guard = _as_in_the_cluster(guard, kubeconfig, context)
     files = {out / name: text for name, text in every_file(guard).items()}
@@ -68,5 +74,7 @@ def _as_in_the_cluster(guard: Guard, kubeconfig: str | None, context: str | None
 
     cluster, namespace = Cluster(kubeconfig, context), guard.facts.namespace
     previous, occupants = find_deployed(cluster, namespace), occupants_of(cluster, namespace)
+    if previous and guard.facts.socket_balancing is None and not previous.facts.balancing_seen:
+        guard = Guard(guard.intent, guard.facts.but(socket_balancing=previous.facts.socket_balancing))
     facts = found_facts(cluster, guard, previous, occupants, keep_images=KEEP_IMAGES, inject=True)
     return with_restarts_decided(Guard(guard.intent, facts), previous, occupants, lambda: True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from netpolicy.cluster.adoption import is_adopting, is_enforced
 from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.balancing import with_balancing
 from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.deployed import find_admitted_images
 from netpolicy.cluster.discovery import with_cluster_addresses
@@ -27,7 +28,10 @@ def found_facts(
     roles = services_for(facts.egress, *(path.egress for path in paths))
     admitted = find_admitted_images(cluster, namespace, previous)
     facts = with_cluster_addresses(facts, asked.intent, cluster)
-    return with_dependencies(facts, asked.intent, cluster, previous).but(
+    # The pod ranges come last, and no policy can be joined for socket balancing without them.
+    facts = with_dependencies(facts.but(socket_balancing=None), asked.intent, cluster, previous)
+    facts = facts.but(socket_balancing=asked.facts.socket_balancing)
+    return with_balancing(facts, asked.intent, cluster, previous).but(
         earlier_images=earlier_images(facts.image, admitted, occupants, keep_images),
         earlier_paths=paths,
         registries=admitted_registries(facts, previous, occupants),

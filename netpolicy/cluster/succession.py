@@ -12,6 +12,7 @@ from netpolicy.core.document import PolicyError
 from netpolicy.core.fields import distinct
 from netpolicy.core.policy import Policy
 from netpolicy.core.version import UNRECORDED_VERSION, VERSION
+from netpolicy.render.balancing import BalancedPolicy
 from netpolicy.render.guard import EgressPath, Guard
 from netpolicy.render.layout import Manifest, some_of
 from netpolicy.render.networkpolicy import openings
@@ -102,4 +103,5 @@ def _openings(policy: Policy) -> object:
     peers = {(peer.address, peer.port) for peer in (policy.proxy, *policy.fixed_exceptions) if peer}
     ranges = {(network, peer.port) for peer in policy.moving_exceptions for network in policy.ranges_of(peer)}
     dialled = (policy.table.networks, policy.partner_set.open_ranges) if policy.egress == "direct" else None
-    return policy.resolver, policy.gateway, policy.canary, policy.nat64_prefixes, peers, ranges, dialled
+    pods = (policy.pod_cidrs, {port for port, _ in policy.pod_ports}) if isinstance(policy, BalancedPolicy) else None
+    return policy.resolver, policy.gateway, policy.canary, policy.nat64_prefixes, peers, ranges, dialled, pods

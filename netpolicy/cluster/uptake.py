@@ -8,7 +8,7 @@ from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.core.document import PolicyError
 from netpolicy.render.admission import admission_name
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import NAME, POD_SECURITY_LABEL, STAND_IN, Manifest, labels, manifest
+from netpolicy.render.layout import FIREWALL, NAME, POD_SECURITY_LABEL, STAND_IN, Manifest, labels, manifest
 from netpolicy.render.pod import firewall_of, protect, resources, unprivileged
 
 PATIENCE_SECONDS = 60
@@ -27,6 +27,31 @@ def require_room_for_the_firewall(cluster: Cluster, guard: Guard) -> None:
                 f"admission rules take its place: kubectl label --overwrite namespace {guard.facts.namespace} "
                 f"{POD_SECURITY_LABEL}=privileged"
             ) from None
+        require_net_admin(cluster, guard, guard.facts.namespace)
+
+
+def require_net_admin(cluster: Cluster, guard: Guard, namespace: str) -> None:
+    """It is the firewall's privileges that a cluster refuses if it admits the same pod without them."""
+    privileged = _guarded(guard)
+    firewall, *others = privileged["initContainers"]
+    harmless = firewall | {"name": "without-privileges", "securityContext": unprivileged()}
+
+    def refusal(spec: Manifest) -> str:
+        try:
+            cluster.create(manifest("Pod", f"{NAME}-dry-run", namespace, labels(STAND_IN), spec=spec), dry_run=True)
+        except ClusterError as error:
+            return str(error).partition(": ")[2]
+        return ""
+
+    # A new namespace gets its service account, and a new label takes effect, a moment after it is written.
+    deadline = time.monotonic() + BLIND_SECONDS
+    while (reason := refusal(privileged)) and time.monotonic() < deadline:
+        time.sleep(0.25)
+    if reason and not refusal(privileged | {"initContainers": [harmless, *others]}):
+        raise PolicyError(
+            f"this cluster refuses the firewall container in namespace {namespace}; it needs NET_ADMIN as root, "
+            f"so exempt container {FIREWALL} from this rule: {reason}"
+        )
 
 
 def wait_for_validation(cluster: Cluster, guard: Guard) -> None:

@@ -12,6 +12,7 @@ GATEWAY_METRICS = 8405
 # By a Service's port: a second one on which the server listens, and no other pod is likely to. A CNI that balances
 # in the socket shows the firewall a pod's address, and so the firewall must know the servers by their ports.
 RARE = {DNS: 61253, GATEWAY_PINNED: 61243, GATEWAY_SNI: 61244}
+FORWARDER = 61245  # on the loopback of a pod under such a CNI
 
 # Verification. All of these lie above Linux's ephemeral ports, so no ordinary socket gets one.
 PROBE_SOURCES = range(61000, 61100)  # judged like any other packet, then stopped whatever the verdict

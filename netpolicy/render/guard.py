@@ -20,6 +20,7 @@ from netpolicy.core.peers import Dependency, Endpoint, MovingDependency, Service
 from netpolicy.core.policy import Egress, Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.core.version import VERSION
+from netpolicy.render.balancing import balanced, declared_pod_ports
 from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES, Manifest
 from netpolicy.render.server_options import ServerOptions
 from netpolicy.render.unbound import ClusterNames
@@ -86,6 +87,12 @@ class Facts(_Value):
     """The API version of the MutatingAdmissionPolicy that guards new pods. Empty if there is none."""
     socket_balancing: bool | None = None
     """Whether the CNI turns a Service's address into a pod's before the pod's firewall sees it. None: find out."""
+    balancing_seen: bool | None = None
+    """True if an update found that out, and no operator told it."""
+    pod_cidrs: Cidrs | None = None
+    """Under socket balancing: where a Service's pods may be. If no cluster was read, `cluster_cidrs` stand in."""
+    service_targets: dict[str, tuple[int, ...]] | None = None
+    """Under socket balancing: the pods' ports behind each of `dependencies`."""
     pull_secrets: tuple[str, ...] = ()
     """The Secrets with which nodes pull `image`. They have these names in both namespaces."""
     registries: tuple[str, ...] | None = None
@@ -183,7 +190,15 @@ class Guard:
         if self.facts.egress == "gateway" or not self.facts.gateway:
             return self.policy
         settings = {key: value for key, value in self.policy.settings().items() if key != "proxy"}
-        return Policy.parse({**settings, GATEWAY: self.facts.gateway})
+        return self.for_this_cni(Policy.parse({**settings, GATEWAY: self.facts.gateway}))
+
+    def for_this_cni(self, policy: Policy) -> Policy:
+        facts = self.facts
+        if not facts.socket_balancing:
+            return policy
+        found = [(port, name) for name, targets in (facts.service_targets or {}).items() for port in targets]
+        declared = declared_pod_ports(self.intent, facts.service_cidrs or self.intent.cluster_cidrs)
+        return balanced(policy, facts.pod_cidrs or self.intent.cluster_cidrs, [*found, *declared])
 
     @property
     def cluster_names(self) -> ClusterNames:
@@ -229,7 +244,7 @@ class Guard:
             "control_plane_cidrs": [*intent.control_plane_cidrs, *facts.control_plane_cidrs],
             **{role: getattr(facts, role) for role in services_for(facts.egress)},
         }
-        return Policy.parse(settings | found)
+        return self.for_this_cni(Policy.parse(settings | found))
 
 
 def is_private(peer: MovingDependency, policy: Policy) -> bool:

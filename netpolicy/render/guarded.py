@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from netpolicy.render.layout import FIREWALL, Manifest
-from netpolicy.render.pod import OWN_PREFIX, alias_names, guard_variables, protect, with_host_aliases
+from netpolicy.render.pod import OUR_CONTAINERS, OWN_PREFIX, alias_names, guard_variables, protect, with_host_aliases
 from netpolicy.render.pod_config import Deployed
 from netpolicy.render.refusals import refusals
 from netpolicy.render.workloads import WORKLOADS, field, pod_templates
@@ -113,7 +113,7 @@ def _profile(holder: Manifest) -> str:
 
 
 def _own_containers(spec: Manifest, lists: Sequence[str] = CONTAINER_LISTS) -> list[Manifest]:
-    return [each for key in lists for each in spec.get(key) or () if each["name"] != FIREWALL]
+    return [each for key in lists for each in spec.get(key) or () if each["name"] not in OUR_CONTAINERS]
 
 
 def _protect(spec: Manifest, deployed: Deployed) -> Manifest:

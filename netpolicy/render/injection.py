@@ -11,8 +11,9 @@ import json
 from netpolicy.core.policy import Policy
 from netpolicy.render.admission import Admission, admission_name, bound_to, guarded_scope, resource_rule
 from netpolicy.render.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
+from netpolicy.render.forwarder import FORWARDER, forwarder
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import FIREWALL, FOLDER, NAME, STAND_IN, labels, manifest
+from netpolicy.render.layout import FIREWALL, FOLDER, NAME, STAND_IN, Manifest, labels, manifest
 from netpolicy.render.pod import (
     FIREWALL_MEMORY,
     MOUNT,
@@ -22,8 +23,10 @@ from netpolicy.render.pod import (
     VOLUME,
     alias_names,
     firewall_container,
+    forwarder_resources,
     guard_variables,
     resources,
+    unprivileged,
     unproxied_hosts,
 )
 from netpolicy.render.pod_security import NO_ROOM_FOR_THE_FIREWALL
@@ -34,6 +37,8 @@ _ESCALATES = (
     "c.?securityContext.?privileged.orValue(false)"
     " || 'CAP_SYS_ADMIN' in c.?securityContext.?capabilities.?add.orValue([])"
 )
+_CPU_LIMIT, _CPU_REQUEST = (f"object.spec.containers[?0].?resources.?{key}.?cpu" for key in ("limits", "requests"))
+_REMOVAL = "JSONPatch{op: 'remove', path: '/spec/initContainers/' + string(i)}"
 
 
 class _Cel(str):
@@ -49,6 +54,7 @@ def injection(guard: Guard) -> Admission | None:
         *(step(kind) for kind in _KINDS for step in (_contexts, _mounts)),
         *(_variables(kind, policy) for kind in _KINDS),
         _firewall(facts.image),
+        *([_forwarder(sidecar)] if (sidecar := forwarder(policy, facts.image)) else []),
         _pod(policy, facts.pull_secrets),
         *([_host_aliases(policy)] if policy.exceptions else []),
     ]
@@ -130,23 +136,33 @@ def _firewall(image: str) -> str:
     genuine, early = firewall_container(image), "object.spec.?initContainers.orValue([])"
     former = f"{early}.filter(c, c.name == '{FIREWALL}')[?0]"
     mounts = f"{former}.?volumeMounts.orValue([]).filter(m, {IS_HARMLESS_MOUNT})"
-    limit, request = (f"object.spec.containers[?0].?resources.?{key}.?cpu" for key in ("limits", "requests"))
-    cpu = _Cel(f"{limit}.value()")
-    usual = (
-        "size(object.spec.?resources.orValue({})) > 0 ? dyn({})"
-        f" : {limit}.hasValue() && {limit} == {request} ? {_dyn(resources(cpu, FIREWALL_MEMORY, cpu))}"
-        f" : {_dyn(genuine['resources'])}"
-    )
+    cpu = _Cel(f"{_CPU_LIMIT}.value()")
+    usual = _resources(resources(cpu, FIREWALL_MEMORY, cpu), genuine["resources"])
     firewall = genuine | {
         "env": _Cel(f"{former}.?env.orValue([]).filter(e, {IS_HARMLESS_VARIABLE})"),
         "volumeMounts": _Cel(f"{_literal([MOUNT])} + {mounts}"),
         "resources": _Cel(f"size({former}.?resources.orValue({{}})) > 0 ? {former}.value().resources : {usual}"),
         "imagePullPolicy": _Cel(f"{former}.?imagePullPolicy.orValue('')"),
     }
-    removal = "JSONPatch{op: 'remove', path: '/spec/initContainers/' + string(i)}"
     return (
         f"(has(object.spec.initContainers) ? [] : [{_set('initContainers', [])}])"
-        f" + {early}.transformList(i, c, c.name == '{FIREWALL}', {removal}) + [{_set('initContainers/0', firewall)}]"
+        f" + {early}.transformList(i, c, c.name == '{FIREWALL}', {_REMOVAL}) + [{_set('initContainers/0', firewall)}]"
+    )
+
+
+def _forwarder(sidecar: Manifest) -> str:
+    """Right after the firewall, in place of one that the pod has."""
+    own = _Cel(_resources(forwarder_resources(guaranteed=True), forwarder_resources(guaranteed=False)))
+    container = sidecar | {"securityContext": unprivileged(), "resources": own}
+    former = f"object.spec.initContainers.transformList(i, c, c.name == '{FORWARDER}', {_REMOVAL})"
+    return f"{former} + [{_set('initContainers/1', container)}]"
+
+
+def _resources(guaranteed: Manifest, burstable: Manifest) -> str:
+    return (
+        "size(object.spec.?resources.orValue({})) > 0 ? dyn({})"
+        f" : {_CPU_LIMIT}.hasValue() && {_CPU_LIMIT} == {_CPU_REQUEST} ? {_dyn(guaranteed)}"
+        f" : {_dyn(burstable)}"
     )
 
 

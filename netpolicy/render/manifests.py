@@ -70,7 +70,10 @@ def manifests(guard: Guard) -> Manifests:
         namespaces["executors"] = manifest("Namespace", facts.namespace, labels=PRIVILEGED if facts.in_force else {})
     rendered = Manifests(
         namespaces=namespaces,
-        services={role: service(role, home, addresses) for role, addresses in facts.services.items()},
+        services={
+            role: service(role, home, addresses, rare_targets=bool(facts.socket_balancing))
+            for role, addresses in facts.services.items()
+        },
         servers={role: server.objects(guard) for role, server in SERVERS.items() if role in facts.services},
         network_policies=network_policies(guard),
         server_admission=server_admission(facts),

@@ -42,15 +42,21 @@ def _tcp(*numbers: int) -> list[Manifest]:
     return [{"protocol": "TCP", "port": number} for number in numbers]
 
 
+def _with_rare(usual: list[Manifest]) -> list[Manifest]:
+    """Our servers listen on both on every cluster, so that a Service can change over between them without a gap."""
+    return [*usual, *(each | {"port": ports.RARE[each["port"]]} for each in usual)]
+
+
 _DNS = [{"protocol": "UDP", "port": ports.DNS}, *_tcp(ports.DNS)]
-_LISTENERS = _tcp(ports.GATEWAY_PINNED, ports.GATEWAY_SNI)
+_OUR_DNS = _with_rare(_DNS)
+_LISTENERS = _with_rare(_tcp(ports.GATEWAY_PINNED, ports.GATEWAY_SNI))
 
 
 def network_policies(guard: Guard) -> dict[str, Manifest]:
     """By name: the executors' policy, and those of the servers' namespace."""
     facts, rules = guard.facts, _Rules(guard)
     executors, stand_in = _pods(facts.namespace), rules.server(STAND_IN)
-    to_resolver = _to([rules.server(RESOLVER)], _DNS)
+    to_resolver = _to([rules.server(RESOLVER)], _OUR_DNS)
     of_executors = [
         *to_resolver,
         *(rule for path in (guard.path, *facts.earlier_paths) for rule in rules.way_out(path)),
@@ -59,7 +65,7 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
         *_to([rules.server(CANARY)], _tcp(ports.CANARY_OPEN)),
     ]
     of_resolver = {
-        "ingress": _from([executors, rules.server(GATEWAY), stand_in], _DNS),
+        "ingress": _from([executors, rules.server(GATEWAY), stand_in], _OUR_DNS),
         "egress": rules.to_upstreams() + rules.to_cluster_dns(),
     }
     monitoring = facts.servers.monitoring_namespace

@@ -14,6 +14,8 @@ from netpolicy.core.peers import Dependency, ServiceDependency
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import FAMILIES, Span
+from netpolicy.render.balancing import BalancedPolicy
+from netpolicy.render.forwarder import LOOPBACK
 from netpolicy.render.text import HEADER, block, port_range, socket_text
 
 TABLE = "netpolicy"
@@ -54,6 +56,8 @@ def require_enforceable(policy: Policy) -> None:
 
 def _table(policy: Policy, openings: list[str], dials_out: bool, more: str = "") -> str:
     sets = [_set(f"forbidden{f}", f, list(_elements(policy.table.spans[f]))) for f in FAMILIES]
+    if isinstance(policy, BalancedPolicy):
+        sets += [_set(f"pods{f}", f, [f"{n}," for n in policy.pod_ranges if n.version == f]) for f in FAMILIES]
     rules = [f'{_IP[f]} daddr @forbidden{f} counter goto refuse comment "forbidden range"' for f in FAMILIES]
     if dials_out and (ranges := policy.partner_set.open_ranges) is not None:
         sets += [_set(f"partners{f}", f, [f"{n}," for n in ranges if n.version == f]) for f in FAMILIES]
@@ -138,14 +142,26 @@ def _to(address: Address) -> str:
     return f"{_IP[address.version]} daddr {address}"
 
 
+def _to_pods(policy: Policy, match: str, comment: str) -> Iterator[str]:
+    """Under socket balancing, the twin of a rule that opens a Service."""
+    for family in FAMILIES if isinstance(policy, BalancedPolicy) else ():
+        yield f'{_IP[family]} daddr @pods{family} {match} accept comment "{comment}"'
+
+
 def _resolver(policy: Policy) -> Iterator[str]:
     for address in policy.resolver:
         yield f'{_to(address)} meta l4proto {{ tcp, udp }} th dport {ports.DNS} accept comment "resolver"'
+    yield from _to_pods(policy, f"meta l4proto {{ tcp, udp }} th dport {ports.RARE[ports.DNS]}", "resolver")
 
 
 def _egress_path(policy: Policy) -> Iterator[str]:
     for address in policy.gateway:
         yield f'{_to(address)} tcp dport {{ {ports.GATEWAY_PINNED}, {ports.GATEWAY_SNI} }} accept comment "gateway"'
+    if policy.gateway and isinstance(policy, BalancedPolicy):
+        rare = f"{{ {ports.RARE[ports.GATEWAY_PINNED]}, {ports.RARE[ports.GATEWAY_SNI]} }}"
+        yield from _to_pods(policy, f"tcp dport {rare}", "gateway")
+        for family, address in LOOPBACK.items():
+            yield f'{_IP[family]} daddr {address} tcp dport {ports.FORWARDER} ct status dnat accept comment "forwarder"'
     if policy.proxy:
         yield f'{_to(policy.proxy.address)} tcp dport {policy.proxy.port} accept comment "CONNECT proxy"'
 
@@ -156,10 +172,16 @@ def _exceptions(policy: Policy) -> Iterator[str]:
             raise PolicyError(
                 f"exceptions: Service {peer.service} means nothing outside a cluster; give its host, address and port"
             )
-        # nftables cannot escape a quote, and takes 128 bytes.
-        reason = re.sub(r"[^A-Za-z0-9 .,:/()'_-]", "?", f"{peer.host}: {peer.reason}")[:120]
+        reason = _comment(f"{peer.host}: {peer.reason}")
         for destination in [_to(peer.address)] if isinstance(peer, Dependency) else _into(policy.ranges_of(peer)):
             yield f'{destination} tcp dport {peer.port} accept comment "{reason}"'
+    for port, owner in policy.pod_ports if isinstance(policy, BalancedPolicy) else ():
+        yield from _to_pods(policy, f"tcp dport {port}", _comment(f"the pods of {owner}"))
+
+
+def _comment(text: str) -> str:
+    """nftables cannot escape a quote, and takes 128 bytes."""
+    return re.sub(r"[^A-Za-z0-9 .,:/()'_-]", "?", text)[:120]
 
 
 def _into(ranges: Iterable[Network]) -> Iterator[str]:
@@ -172,14 +194,14 @@ def _verification(policy: Policy) -> Iterator[str]:
     sources, canary = port_range(ports.CANARY_SOURCES), f"{{ {ports.CANARY_OPEN}, {ports.CANARY_CLOSED} }}"
     for address in policy.canary:
         yield f'{_to(address)} tcp sport {sources} tcp dport {canary} accept comment "verification: canary"'
+    yield from _to_pods(policy, f"tcp sport {sources} tcp dport {canary}", "verification: canary")
 
 
 def _redirect(policy: Policy) -> str:
     if not policy.gateway:
         return ""
     rules = [
-        f"{_IP[f]} daddr != @forbidden{f} tcp dport {ports.HTTPS} "
-        f"dnat {_IP[f]} to {socket_text(address, ports.GATEWAY_SNI)}"
+        f"{_IP[f]} daddr != @forbidden{f} tcp dport {ports.HTTPS} dnat {_IP[f]} to {_next_hop(policy, address)}"
         for f, address in {address.version: address for address in policy.gateway[::-1]}.items()
     ]
     return f"""
@@ -190,3 +212,9 @@ def _redirect(policy: Policy) -> str:
 {block(sorted(rules), 4)}
   }}
 """
+
+
+def _next_hop(policy: Policy, gateway: Address) -> str:
+    if isinstance(policy, BalancedPolicy):
+        return socket_text(LOOPBACK[gateway.version], ports.FORWARDER)
+    return socket_text(gateway, ports.GATEWAY_SNI)

@@ -13,6 +13,7 @@ from typing import Any
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
 from netpolicy.render.firewall_extras import is_harmless_mount, is_harmless_variable
+from netpolicy.render.forwarder import FORWARDER, forwarder
 from netpolicy.render.layout import FIREWALL, FOLDER, NAME, POLICY_FILE, RULES_FILE, USER, Manifest, some_of
 from netpolicy.render.refusals import refusals
 from netpolicy.render.text import socket_text
@@ -22,6 +23,8 @@ MOUNT = {"name": NAME, "mountPath": FOLDER, "readOnly": True}
 VOLUME = {"name": NAME, "configMap": {"name": NAME}}
 SECCOMP = {"type": "RuntimeDefault"}
 FIREWALL_MEMORY = "64Mi"
+OUR_CONTAINERS = (FIREWALL, FORWARDER)
+FORWARDER_MEMORY, FORWARDER_RESERVED_CPU = "128Mi", "200m"
 NO_PROXY_NAMES = ("NO_PROXY", "no_proxy")
 OWN_PREFIX = "NETPOLICY_OWN_"  # a NO_PROXY that comes by valueFrom moves to this name, so that ours can refer to it
 
@@ -70,7 +73,7 @@ def protect(
     spec = _without_nulls(spec)
     if reasons := refusals(spec):
         raise PolicyError(f"cannot be guarded: {some_of(reasons, '; ')}")
-    others = [container for container in spec.get("initContainers", []) if container["name"] != FIREWALL]
+    others = [container for container in spec.get("initContainers", []) if container["name"] not in OUR_CONTAINERS]
     pods_profile = spec.get("securityContext", {}).get("seccompProfile", SECCOMP)
     for container in (*others, *spec.get("containers", [])):
         context = container.get("securityContext", {})
@@ -78,7 +81,7 @@ def protect(
         container["volumeMounts"] = _with(container.get("volumeMounts", []), [MOUNT], "mountPath")
         container["env"] = _environment(container.get("env", []), policy)
 
-    spec["initContainers"] = [_current_firewall(spec, image, restart_mark), *others]
+    spec["initContainers"] = [_current_firewall(spec, image, restart_mark), *_forwarder(spec, policy, image), *others]
     spec["volumes"] = _with(spec.get("volumes", []), [VOLUME])
     spec["dnsPolicy"] = "None"
     # No searches: the resolver refuses internal zones, and at a refusal musl gives up the whole lookup.
@@ -148,6 +151,19 @@ def _current_firewall(spec: Manifest, image: str, restart_mark: str) -> Manifest
         variables = [variable for variable in variables if variable["name"] != DIGEST_VARIABLE]
         variables.append({"name": DIGEST_VARIABLE, "value": restart_mark})
     return firewall | {"env": variables} if variables else firewall
+
+
+def forwarder_resources(*, guaranteed: bool) -> Manifest:
+    cpu = FORWARDER_RESERVED_CPU
+    return resources(cpu, FORWARDER_MEMORY, cpu) if guaranteed else resources("10m", FORWARDER_MEMORY)
+
+
+def _forwarder(spec: Manifest, policy: Policy, image: str) -> list[Manifest]:
+    """Like the firewall it stays within the pod's own resources, and leaves the pod its class."""
+    if not (container := forwarder(policy, image)):
+        return []
+    own = {} if spec.get("resources") else {"resources": forwarder_resources(guaranteed=bool(_reserved_cpu(spec)))}
+    return [container | {"securityContext": unprivileged(), **own}]
 
 
 def _reserved_cpu(spec: Manifest) -> str:

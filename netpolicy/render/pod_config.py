@@ -77,7 +77,8 @@ def read_pod_files(files: Mapping[str, str], namespace: str) -> Deployed:
     intent = policy.model_copy(update=declared | dict.fromkeys(SERVICES, ()))
     if intent.moving_exceptions:
         policy = policy.model_copy(update={"exceptions": [*policy.exceptions, *intent.moving_exceptions]})
-    return Deployed(Guard(intent, facts), policy, files.get(RULES_FILE, ""))
+    guard = Guard(intent, facts)
+    return Deployed(guard, guard.for_this_cni(policy), files.get(RULES_FILE, ""))
 
 
 def _compact(settings: dict[str, Any]) -> str:

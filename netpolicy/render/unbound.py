@@ -119,6 +119,8 @@ def _config(policy: Policy, opened: set[str], zone_files: dict[str, str]) -> str
     return f"""{HEADER}server:
   interface: 0.0.0.0
   interface: ::0
+  interface: 0.0.0.0@{ports.RARE[ports.DNS]}
+  interface: ::0@{ports.RARE[ports.DNS]}
   access-control: 0.0.0.0/0 allow  # the NetworkPolicy decides who may ask
   access-control: ::/0 allow
   access-control-view: 127.0.0.1/32 startup

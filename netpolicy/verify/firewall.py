@@ -12,6 +12,7 @@ from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.table import contains
+from netpolicy.render.balancing import BalancedPolicy
 from netpolicy.render.nftables import PROBE_TABLE
 from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.session import Probe, Session
@@ -72,6 +73,9 @@ def _targets(policy: Policy) -> Iterator[tuple[str, Address, int, bool]]:
             wanted += [(f"around the {policy.egress}, {version}", address, ports.HTTPS, False)]
         elif not policy.partner_set.admits_address(address):
             wanted += [(f"not a partner, {version}", address, ports.HTTPS, False)]
+    if isinstance(policy, BalancedPolicy):
+        outside = [a for a in (*PUBLIC, ip_address("169.254.169.254")) if not contains(policy.pod_ranges, a)]
+        wanted += [(f"{a}, on the pods' port {port}", a, port, False) for a in outside for port in ports.RARE.values()]
     for peer in policy.moving_exceptions:
         ranges = policy.ranges_of(peer)
         opened |= {(address, peer.port) for _, address, *_ in wanted if contains(ranges, address)}

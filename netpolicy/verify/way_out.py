@@ -14,9 +14,11 @@ from netpolicy.cluster.occupants import newest_ready
 from netpolicy.core import ports
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
+from netpolicy.render.balancing import BalancedPolicy
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, servers_namespace
 from netpolicy.render.unbound import NOWHERE_NAME
+from netpolicy.verify.node_trial import is_rewritten
 from netpolicy.verify.probers import prober_beside, stand_in
 from netpolicy.verify.session import Session
 from netpolicy.verify.targets import PUBLIC
@@ -84,6 +86,8 @@ def _require_way_out(session: Session, policy: Policy, namespace: str, *, with_p
     deadline = time.monotonic() + PATIENCE_SECONDS
     while obstacle := next(obstacles(session, policy, with_proxy=with_proxy), None):
         if time.monotonic() > deadline:
+            if not isinstance(policy, BalancedPolicy) and is_rewritten(session, str(policy.resolver[0]), ports.DNS):
+                obstacle = "the CNI rewrites Services' addresses inside the socket; set socket_balancing to true"
             raise CutOff(f"a guarded pod in namespace {namespace} is cut off: {obstacle}")
         time.sleep(0.3)
 

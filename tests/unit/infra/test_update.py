@@ -34,7 +34,11 @@ class Engine(pulumi.runtime.Mocks):
 
     def __init__(self):
         self.cluster, self.events, self.failing = FakeCluster(), [], None
-        self.providers_cluster = self.cluster
+        self.providers_cluster, self.rewrites = self.cluster, False
+
+    def trial(self, *_):
+        self.step("trial")()
+        return self.rewrites
 
     def step(self, name):
         def step(*_, **__):
@@ -96,6 +100,7 @@ def engine(monkeypatch):
     monkeypatch.setattr(update, "Cluster", lambda *_: engine.cluster)
     for name in ("wait_for_rollout", "prove_beside_the_servers", "prove_in_the_namespace"):
         monkeypatch.setattr(update, name, engine.step(name))
+    monkeypatch.setattr(update, "sees_socket_balancing", engine.trial)
     for name in ("wait_for_validation", "wait_for_injection"):
         monkeypatch.setattr(uptake, name, engine.step(name))
     return engine
@@ -107,6 +112,7 @@ def test_it_checks_proves_and_then_switches(engine):
         "Namespace agents-guard",
         "ValidatingAdmissionPolicyBinding callback-guard.agents.servers",
         "label agents-guard",
+        "trial",
         "Service agents-guard/resolver",
         "NetworkPolicy agents-guard/resolver-next",
         "Deployment agents-guard/gateway",
@@ -351,3 +357,30 @@ def test_each_change_of_a_spec_has_a_revision_that_no_earlier_one_had():
         live = {"metadata": {"annotations": {REVISION: seen[-1]}}}
     assert seen[0] == seen[1]
     assert len(set(seen)) == 5
+
+
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_socket_balancing_is_seen_once_and_then_remembered(engine, rewrites):
+    engine.rewrites = rewrites
+    first = engine.up()
+    assert len(first["initContainers"]) == 1 + rewrites
+    assert ("@pods4" in read_deployed(engine.cluster, "agents").rules) == rewrites
+    assert engine.up(preview=True) == engine.up() == first
+    assert "trial" not in engine.events
+
+
+def test_the_key_overrides_what_is_seen_for_as_long_as_it_is_set(engine):
+    told = engine.up(socket_balancing=True)
+    assert read_deployed(engine.cluster, "agents").facts.socket_balancing
+    seen = engine.up()
+    assert "trial" in engine.events
+    assert read_deployed(engine.cluster, "agents").facts.socket_balancing is False
+    assert seen["initContainers"][0]["env"] != told["initContainers"][0]["env"]  # so the pods are replaced
+
+
+def test_a_trial_that_tells_nothing_asks_for_the_key(engine):
+    engine.rewrites = None
+    with pytest.raises(Exception, match="set socket_balancing"):
+        engine.up()
+    assert not engine.touched_the_executors_namespace()
+    assert engine.up(socket_balancing=False)

@@ -22,6 +22,10 @@ spec:
       port: 53
     - protocol: TCP
       port: 53
+    - protocol: UDP
+      port: 61253
+    - protocol: TCP
+      port: 61253
   - to:
     - namespaceSelector:
         matchLabels:
@@ -35,6 +39,10 @@ spec:
       port: 8443
     - protocol: TCP
       port: 8444
+    - protocol: TCP
+      port: 61243
+    - protocol: TCP
+      port: 61244
   - to:
     - ipBlock:
         cidr: 10.20.0.5/32
@@ -101,6 +109,10 @@ spec:
       port: 53
     - protocol: TCP
       port: 53
+    - protocol: UDP
+      port: 61253
+    - protocol: TCP
+      port: 61253
   egress:
   - to:
     - ipBlock:
@@ -150,6 +162,10 @@ spec:
       port: 53
     - protocol: TCP
       port: 53
+    - protocol: UDP
+      port: 61253
+    - protocol: TCP
+      port: 61253
   egress:
   - to:
     - ipBlock:
@@ -192,6 +208,10 @@ spec:
       port: 8443
     - protocol: TCP
       port: 8444
+    - protocol: TCP
+      port: 61243
+    - protocol: TCP
+      port: 61244
   egress:
   - to:
     - namespaceSelector:
@@ -206,6 +226,10 @@ spec:
       port: 53
     - protocol: TCP
       port: 53
+    - protocol: UDP
+      port: 61253
+    - protocol: TCP
+      port: 61253
   - to:
     - ipBlock:
         cidr: 0.0.0.0/0
@@ -317,6 +341,10 @@ spec:
       port: 53
     - protocol: TCP
       port: 53
+    - protocol: UDP
+      port: 61253
+    - protocol: TCP
+      port: 61253
   - to:
     - namespaceSelector:
         matchLabels:
@@ -330,3 +358,7 @@ spec:
       port: 8443
     - protocol: TCP
       port: 8444
+    - protocol: TCP
+      port: 61243
+    - protocol: TCP
+      port: 61244
