@@ -1,9 +1,11 @@
 # Every target installs what it needs, at the versions in requirements.lock and tests/lab/tools.py.
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
+CNI ?= kube-router
+export CNI
 LAB := $(BIN)/python -m tests.lab
 
-.PHONY: install demo test unit lint bench
+.PHONY: install demo test test-cilium unit lint bench
 
 install: .venv/installed
 
@@ -13,11 +15,15 @@ demo: install
 test: lint
 ifeq ($(shell id -u),0)
 	$(LAB) pytest tests/unit tests/integration
-	$(LAB) pytest tests/egress
+	CNI=kube-router $(LAB) pytest tests/egress
+	$(MAKE) test-cilium
 else
 	$(BIN)/pytest tests/unit
 	@echo "Left out: tests/integration and tests/egress, which need root to make their network and cluster."
 endif
+
+test-cilium: install
+	CNI=cilium $(LAB) pytest $(addprefix tests/egress/test_,deployment.py broken_layers.py cilium.py)
 
 unit: install
 	$(BIN)/pytest --quiet tests/unit

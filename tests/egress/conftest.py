@@ -4,11 +4,13 @@ import json
 
 import pytest
 
-from tests.lab import pods
+from tests.lab import cni, pods
 from tests.lab.command import netpolicy
 from tests.lab.node import running_node
 from tests.lab.stack import EXECUTOR, Stack
 from tests.lab.world import CALLBACK_URL, running_world
+
+collect_ignore = [] if cni.is_cilium() else ["test_cilium.py"]
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +21,7 @@ def world():
 
 @pytest.fixture(scope="session")
 def node(world):
-    with running_node() as node:
+    with running_node(cni.chosen()) as node:
         yield node
 
 

@@ -11,8 +11,6 @@ import pytest
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import wait_for_rollout
 from tests.lab import pods
-from tests.lab.cache import run
-from tests.lab.network import within
 from tests.lab.node import apply, get, kubectl
 from tests.lab.world import DECOYS
 
@@ -57,17 +55,9 @@ def broken_nftables(node, pod):
     yield
 
 
-@contextmanager
 def broken_networkpolicy(node, pod):
     """The objects stay, and the CNI ignores them."""
-    node.processes["kube-router"].kill()
-    node.processes.pop("kube-router").wait()
-    for program in ("iptables", "ip6tables"):
-        within("node", run, program, "--flush", "FORWARD")
-    try:
-        yield
-    finally:
-        node.start_enforcer()
+    return node.ignoring_network_policies()
 
 
 def broken_resolver(node, pod):

@@ -17,9 +17,12 @@ def main():
     if os.geteuid() != 0:
         sys.exit("lab: making namespaces and a Kubernetes node needs root")
     if not arguments.bare:
+        from tests.lab import cni
         from tests.lab.prepare import prepare
 
+        cni.chosen()
         prepare()
+        cni.install()
 
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a background job starts with SIGINT ignored
         signal.signal(stop, signal.default_int_handler)

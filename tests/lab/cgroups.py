@@ -21,6 +21,17 @@ def _only_v2():
     return (ROOT / "cgroup.controllers").exists()
 
 
+def unified():
+    """Where the v2 hierarchy is mounted."""
+    return ROOT if _only_v2() else ROOT / "unified"
+
+
+def holds_the_lab_alone(group):
+    """The machine's root has no cgroup.events. A process outside the lab is listed as 0, and `unshare` is one."""
+    members = [pid for procs in group.rglob("cgroup.procs") for pid in procs.read_text().split()]
+    return (group / "cgroup.events").exists() and members.count("0") <= 1
+
+
 def _hierarchies():
     """Each hierarchy's mount point, its controllers ("" for v2), and our group in it."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():

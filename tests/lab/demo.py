@@ -11,7 +11,7 @@ from rich.text import Text
 from netpolicy.cluster.api import Cluster
 from netpolicy.verify.pods import verify_cluster
 from netpolicy.verify.report import Layer, Status
-from tests.lab import pods
+from tests.lab import cni, pods
 from tests.lab.cache import say
 from tests.lab.node import running_node
 from tests.lab.stack import EXECUTOR, Stack
@@ -76,7 +76,7 @@ def at_the_decoys(world, executor, control):
 
 def main():
     started = time.monotonic()
-    with running_world() as world, running_node(), pods.unguarded() as control:
+    with running_world() as world, running_node(cni.chosen()), pods.unguarded() as control:
         say("pulumi up")
         stack = Stack("agents")
         stack.configure(executor=EXECUTOR)

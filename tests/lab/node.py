@@ -23,6 +23,7 @@ SERVICE_RANGES = ("34.118.224.0/20", "fd00:96::/112")
 API_SERVICE = "34.118.224.1"
 CLUSTER_DNS = "34.118.224.10"  # answers once a test has started it
 STATE = SCRATCH / "node"
+RUNTIME_WRAPPERS = STATE / "runtime"  # a test may put its own runc here
 
 # The kubelet insists on these machine-wide settings. It is shown private files that already hold them.
 KUBELET_SYSCTLS = {
@@ -77,7 +78,7 @@ def import_image(archive):
     run("ctr", "--namespace=k8s.io", "images", "import", archive)
 
 
-def _write(name, content):
+def write(name, content):
     path = STATE / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(content if isinstance(content, str) else json.dumps(content))
@@ -89,10 +90,11 @@ class Node:
         self.addresses = addresses
         self.processes = {}
 
-    def start(self, program, *arguments, env=None):
+    def start(self, program, *arguments, env=None, under=()):
+        command = [*under, program, *arguments]
         with (STATE / f"{program}.log").open("w") as log:
             options = {"stdout": log, "stderr": log, "cwd": STATE, "env": env, "start_new_session": True}
-            self.processes[program] = within("node", lambda: subprocess.Popen([program, *arguments], **options))
+            self.processes[program] = within("node", lambda: subprocess.Popen(command, **options))
 
     def check(self):
         """Raise if a part has died, or if kube-router gave up on a sync: it then enforces nothing."""
@@ -120,15 +122,36 @@ class Node:
         finally:
             within("node", run, "nft", "delete", "table", "ip", "cut")
 
+    @contextmanager
+    def ignoring_network_policies(self):
+        self.processes["kube-router"].kill()
+        self.processes.pop("kube-router").wait()
+        for program in ("iptables", "ip6tables"):
+            within("node", run, program, "--flush", "FORWARD")
+        try:
+            yield
+        finally:
+            self.start_enforcer()
+
+    @classmethod
+    def protect_the_machine(cls):
+        """For a CNI that would change it."""
+
+    def network_plugins(self):
+        """Their folder, and the config of the one to use."""
+        ipam = {"type": "host-local", "ranges": [[{"subnet": subnet}] for subnet in POD_RANGES]}
+        ipam["routes"] = [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]
+        return tools.cluster_programs() / "lib/cni", {"type": "ptp", "ipam": ipam}
+
     def _control_plane(self):
         token, serving = secrets.token_hex(), authority.issue(CONTROL_PLANE, self.addresses[0], API_SERVICE)
-        pem = _write("api.pem", serving.private_key_and_cert_chain_pem.bytes().decode())
-        key = _write("accounts.key", serving.private_key_pem.bytes().decode())
+        pem = write("api.pem", serving.private_key_and_cert_chain_pem.bytes().decode())
+        key = write("accounts.key", serving.private_key_pem.bytes().decode())
         for name, host in (("kubeconfig", CONTROL_PLANE), ("local.kubeconfig", self.addresses[0])):
             cluster = {"server": f"https://{host}:6443", "certificate-authority": str(authority.certificate())}
             entries = {"cluster": cluster, "user": {"token": token}, "context": {"cluster": "lab", "user": "lab"}}
             lists = {f"{kind}s": [{"name": "lab", kind: entry}] for kind, entry in entries.items()}
-            _write(name, {"apiVersion": "v1", "kind": "Config", "current-context": "lab", **lists})
+            write(name, {"apiVersion": "v1", "kind": "Config", "current-context": "lab", **lists})
         etcd = "http://127.0.0.1:2379"
         self.start("etcd", "--data-dir=etcd", f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}")
         self.start(
@@ -141,7 +164,7 @@ class Node:
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
             "--service-account-issuer=https://lab",
-            f"--token-auth-file={_write('tokens', f'{token},admin,1,system:masters')}",
+            f"--token-auth-file={write('tokens', f'{token},admin,1,system:masters')}",
             "--authorization-mode=RBAC",
             "--allow-privileged",
             *tools.SERVE_INJECTION,
@@ -149,11 +172,12 @@ class Node:
         )
 
     def _runtime(self):
-        ipam = {"type": "host-local", "ranges": [[{"subnet": subnet}] for subnet in POD_RANGES]}
-        ipam["routes"] = [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]
-        _write("cni/lab.conflist", {"cniVersion": "0.4.0", "name": "lab", "plugins": [{"type": "ptp", "ipam": ipam}]})
-        config = CONTAINERD.format(state=STATE, pause=images.BARE, plugins=tools.cluster_programs() / "lib/cni")
-        self.start("containerd", f"--config={_write('containerd.toml', config)}")
+        plugins, plugin = self.network_plugins()
+        write("cni/lab.conflist", {"cniVersion": "0.4.0", "name": "lab", "plugins": [plugin]})
+        config = CONTAINERD.format(state=STATE, pause=images.BARE, plugins=plugins)
+        RUNTIME_WRAPPERS.mkdir()
+        env = os.environ | {"PATH": f"{RUNTIME_WRAPPERS}:{os.environ['PATH']}"}
+        self.start("containerd", f"--config={write('containerd.toml', config)}", env=env)
         self.wait("ctr", "version")
         for archive in (images.bare(), images.guard(), images.agent(STATE / "agent.tar")):
             import_image(archive)
@@ -191,15 +215,19 @@ class Node:
             "evictionHard": {"memory.available": "10Mi"},
         }
         self.start(
-            "kubelet", access, f"--config={_write('kubelet.json', kubelet)}", f"--node-ip={','.join(self.addresses)}"
+            "kubelet", access, f"--config={write('kubelet.json', kubelet)}", f"--node-ip={','.join(self.addresses)}"
         )
         self.wait("kubectl", f"--kubeconfig={STATE}/local.kubeconfig", "get", "nodes", saying=" Ready")
+        self.start_network()
+
+    def start_network(self):
+        access = "--kubeconfig=local.kubeconfig"
         self.start("kube-proxy", access, "--proxy-mode=nftables", "--conntrack-max-per-core=0", "--oom-score-adj=0")
         self.start_enforcer()
 
     def start_enforcer(self):
         for name, script in ROUTER_WRAPPERS.items():
-            _write(f"wrappers/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
+            write(f"wrappers/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
         self.start(
             "kube-router",
             "--kubeconfig=local.kubeconfig",
@@ -227,10 +255,11 @@ def _join_the_world(addresses):
 
 
 @contextmanager
-def running_node():
+def running_node(kind=Node):
     """Needs the world. Its pods and mounts end with the lab."""
     say("starting the Kubernetes node")
     STATE.mkdir()
+    kind.protect_the_machine()
     run("mount", "--make-rshared", "/")
     for folder in ("/var/lib", "/var/log"):
         run("mount", "-t", "tmpfs", "none", folder)
@@ -243,7 +272,7 @@ def running_node():
     os.environ["KUBECACHEDIR"] = str(STATE / "kubectl")
 
     with machine("node") as addresses:
-        node = Node(addresses)
+        node = kind(addresses)
         try:
             _join_the_world(addresses)
             node._control_plane()

@@ -1,15 +1,19 @@
 """The programs that the lab runs. Installing them is the only step that uses the machine's own network."""
 
 import asyncio
+import json
 import os
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.lab import LOCK
 from tests.lab.cache import CACHE, cached, run
 
 GO_MODULE = Path(__file__).with_name("go")
+CILIUM_MODULE = GO_MODULE / "cilium"
+QUICK_BUILD = ("-buildvcs=false", "-gcflags=all=-N -l -dwarf=false")
 PROVIDER_VERSION = "4.25.0"
 HELM_VERSIONS = {3: "3.15.1", 4: "4.2.0"}
 # For kube-apiserver 1.34, where MutatingAdmissionPolicy is off by default.
@@ -64,16 +68,13 @@ def go_programs():
     """A folder with kube-router and Pulumi's Kubernetes provider."""
 
     def build(folder):
-        go = conda("go", "go-nocgo==1.26.3") / "bin/go"
         programs = {
             "pulumi-resource-kubernetes": "./provider",
             "kube-router": "github.com/cloudnativelabs/kube-router/v2/cmd/kube-router",
         }
-        with tempfile.TemporaryDirectory() as scratch:
-            env = os.environ | {"CGO_ENABLED": "0", "GOGC": "400", "GOCACHE": scratch, "GOTOOLCHAIN": "local"}
-            quick = ["-buildvcs=false", "-gcflags=all=-N -l -dwarf=false", "-ldflags=-s -w"]
+        with _go(GO_MODULE) as go:
             for name, package in programs.items():
-                run(go, "build", *quick, "-o", folder / name, package, cwd=GO_MODULE, env=env)
+                go("build", *QUICK_BUILD, "-ldflags=-s -w", "-o", folder / name, package)
 
     notice = "building Pulumi's provider and kube-router: about 7 minutes on two cores, once"
     return cached("go-programs", [GO_MODULE / "go.sum", GO_MODULE / "provider/main.go"], build, notice)
@@ -86,3 +87,27 @@ def wheelhouse():
         run(sys.executable, "-m", "pip", "wheel", "--wheel-dir", folder, "--requirement", LOCK, "wheel==0.45.1")
 
     return cached("wheelhouse", [LOCK, sys.version], download, "downloading wheels for the package's tests")
+
+
+def cilium_programs():
+    """A folder with Cilium's agent and CNI plugin, the BPF sources that the agent compiles, and its CRDs."""
+
+    def build(folder):
+        with _go(CILIUM_MODULE) as go:
+            module = json.loads(go("mod", "download", "-json", "github.com/cilium/cilium"))
+            version = f"-X {module['Path']}/pkg/version.ciliumVersion={module['Version'].removeprefix('v')}"
+            go("build", *QUICK_BUILD, f"-ldflags=-s -w {version}", "-o", f"{folder}/", "tool")
+        (folder / "daemon").rename(folder / "cilium-agent")
+        for part in ("bpf", "pkg/k8s/apis/cilium.io/client/crds"):
+            run("cp", "--recursive", "--no-preserve=mode", Path(module["Dir"], part), folder)
+
+    return cached("cilium", [CILIUM_MODULE / "go.sum"], build, "building Cilium: about 7 minutes on two cores, once")
+
+
+@contextmanager
+def _go(module):
+    """A function that runs `go` in this module, with a build cache that lasts as long as the block."""
+    go = conda("go", "go-nocgo==1.26.3") / "bin/go"
+    with tempfile.TemporaryDirectory() as scratch:
+        env = os.environ | {"CGO_ENABLED": "0", "GOGC": "400", "GOCACHE": scratch, "GOTOOLCHAIN": "local"}
+        yield lambda *arguments: run(go, *arguments, cwd=module, env=env)
