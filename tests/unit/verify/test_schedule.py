@@ -17,7 +17,7 @@ from tests.lab import manual
 
 
 def test_the_manual_shows_exactly_the_jobs_rights():
-    [block] = manual.blocks("docs/verification.md", "yaml")
+    [block] = manual.blocks("docs/verification.md", "yml")
     assert list(yaml.safe_load_all(block)) == schedule.roles("agents")
 
 
