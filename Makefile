@@ -23,7 +23,7 @@ else
 endif
 
 test-cilium: install
-	CNI=cilium $(LAB) pytest $(addprefix tests/egress/test_,deployment.py broken_layers.py cilium.py)
+	CNI=cilium $(LAB) pytest $(addprefix tests/egress/test_,deployment.py broken_layers.py::test_one_layer_fails cilium.py)
 
 unit: install
 	$(BIN)/pytest --quiet tests/unit

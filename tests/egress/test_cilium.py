@@ -54,7 +54,7 @@ def test_an_injected_job_gets_out_at_once_and_ends(world, stack):
     assert world.received("/from-a-job")[-1].server == MODEL_API
 
 
-def test_the_rare_ports_lead_to_our_servers_alone(world, executor, control):
+def test_the_rare_ports_lead_to_our_servers_alone(world, node, executor, control):
     """The firewall refuses what is outside the pod ranges, and the NetworkPolicy the rest."""
     rare = ports.RARE[ports.GATEWAY_PINNED]
     outside = [PUBLIC4, DECOYS["private"], DECOYS["metadata"], DECOYS["metadata6"]]
@@ -70,6 +70,9 @@ def test_the_rare_ports_lead_to_our_servers_alone(world, executor, control):
         other = listeners.enter_context(pods.running("default", {"containers": [stranger]}))
         targets = [(address, rare) for address in (*outside, other.addresses[0])]
         assert connect(executor, *targets) == ["ECONNREFUSED"] * len(outside) + ["timeout"]
+        with node.ignoring_network_policies():  # what the manual says of this mode
+            seen = connect(executor, *targets)
+            assert seen == ["ECONNREFUSED"] * len(outside) + ["open"]
         assert world.decoy_packets() == {}
         assert set(connect(control, *targets)) == {"open"}
     assert world.settled_decoy_packets().keys() == {"private", "metadata", "metadata6"}

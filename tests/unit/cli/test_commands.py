@@ -92,6 +92,14 @@ def test_render_leaves_the_users_own_namespace_out(netpolicy):
     assert [each["metadata"]["name"] for each in namespaces] == ["agents-guard"]
 
 
+def test_render_for_socket_balancing_needs_the_pod_ranges(netpolicy):
+    code, _, err = netpolicy("render", "--socket-balancing")
+    assert (code, "list them in cluster_cidrs" in err) == (2, True)
+    Path("policy.yaml").write_text("cluster_cidrs: [10.244.0.0/16]")
+    assert netpolicy("render", "--socket-balancing", "--policy", "policy.yaml")[0] == 0
+    assert "ip daddr @pods4 tcp dport { 61243, 61244 } accept" in Path("rendered/executor/firewall.nft").read_text()
+
+
 def test_render_writes_every_layer(netpolicy):
     files = json.loads(netpolicy("render", "--policy", EXAMPLE, "--json")[1])["files"]
     layers = ("executor/policy.json", "networkpolicies.yaml", "resolver/forbidden.conf", "gateway/forbidden4.map")

@@ -7,6 +7,7 @@ import pytest
 from netpolicy import Policy
 from netpolicy.core import ports
 from netpolicy.render.unbound import MIXED_NAME, NOWHERE_NAME
+from netpolicy.verify import way_out
 from netpolicy.verify.canary import canary_checks
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.report import Report
@@ -110,3 +111,11 @@ def test_an_update_learns_what_cuts_a_pod_off(fault, obstacle):
 def test_one_partners_broken_dns_stops_no_update():
     policy = guard_of(Policy(partners=[{"host": "broken.example"}, {"host": "*.sound.example"}])).policy
     assert list(obstacles(Scripted(where("name", "broken", {"code": "SERVFAIL"})), policy)) == []
+
+
+@pytest.mark.parametrize(("probe", "told"), [("ECONNREFUSED", "set socket_balancing"), ("EHOSTUNREACH", "not answer")])
+def test_a_pod_that_socket_balancing_cuts_off_names_the_key(monkeypatch, probe, told):
+    monkeypatch.setattr(way_out, "PATIENCE_SECONDS", 0)
+    session = Scripted(lambda name, _: {"connect": probe, "lookup": {"code": "EPERM", "addresses": []}}.get(name))
+    with pytest.raises(way_out.CutOff, match=told):
+        way_out._require_way_out(session, POLICY, "agents", with_proxy=True)
