@@ -64,6 +64,8 @@ class Adviser:
             return Advice(_FIREWALL)
         if denied.host and (denied.layer is Layer.RESOLVER or denied.reason == Category.NOT_PARTNER):
             return self._on_name(denied.host, denied.layer)
+        if denied.reason == Category.NOT_PARTNER and not denied.is_callback:
+            return Advice(_BY_REASON["no_hostname"])
         if denied.is_callback and denied.reason in (Category.METADATA, Category.CONTROL_PLANE):
             return Advice(f"{_NEVER}, and nobody calls back there by mistake. The client's log has the task's id.")
         if denied.reason in _BY_REASON:

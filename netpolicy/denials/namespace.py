@@ -72,6 +72,7 @@ class _Reading:
     executors: set[str]
     not_read: dict[str, set[str]] = field(default_factory=dict)
     _seen: dict[tuple[str | Address, Denied], tuple[int, datetime | None]] = field(default_factory=dict)
+    _asked: dict[tuple[str | Address, Denied], list[datetime]] = field(default_factory=dict)
     _lock: Lock = field(default_factory=Lock)
 
     def server(self, pod: Manifest, role: str) -> None:
@@ -116,7 +117,7 @@ class _Reading:
                 address=str(denied.address) if denied.address else None,
                 callback=denied.is_callback,
                 reason=denied.reason,
-                count=count,
+                count=_lookups(self._asked[who, denied]) if denied.layer is Layer.RESOLVER else count,
                 last=f"{last.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if last else None,
                 advice=advice[denied].words,
                 add_to_policy=advice[denied].add,
@@ -126,6 +127,8 @@ class _Reading:
         with self._lock:
             count, last = self._seen.get((who, denied), (0, time))
             self._seen[who, denied] = count + more, max(filter(None, (last, time)), default=None)
+            if time and denied.layer is Layer.RESOLVER:
+                self._asked.setdefault((who, denied), []).append(time)
 
     def _lines(self, pod: Manifest, container: str, needed: bool = False) -> Iterator[tuple[datetime, str]]:
         """Of its present run and the one before. A node keeps no more."""
@@ -145,6 +148,15 @@ class _Reading:
                 raise ClusterError(f"cannot read the servers' logs: {error}") from None
             cause = str(error).replace(f' "{_name(pod)}"', "").replace(f" in pod {_name(pod)}:", ":")  # alike for all
             self.missed(_name(pod), f"{what}: {cause}")
+
+
+def _lookups(times: list[datetime]) -> int:
+    """A client that is refused asks again at once, and may meet another replica. So a second's lines count as one."""
+    firsts: list[datetime] = []
+    for time in sorted(times):
+        if not firsts or (time - firsts[-1]).total_seconds() >= 1:
+            firsts.append(time)
+    return len(firsts)
 
 
 def _name(pod: Manifest) -> str:

@@ -83,7 +83,7 @@ def test_every_layer_replica_and_run_is_counted(rig):
     rig.log("gateway", by_sni("stranger.example"), by_sni("api.example", "-"), "[NOTICE] from=nowhere denial=x")
     rig.log("second", by_sni("stranger.example."), time="12:30")
     rig.log("second", by_sni("stranger.example"), pinned("10.0.0.7", "private"), time="11:00", previous=True)
-    rig.log("resolver", refused("DB.internal"), time="12:10")
+    rig.log("resolver", refused("DB.internal"), refused("db.internal"), time="12:10")
     record = "WARNING:executor_client:stage={} category={} task='stage=delivery category=private task=' config=''"
     stages = [("registration", "metadata"), ("retry", "egress_denied"), ("delivery", "delivered")]
     rig.log("executor", *(record.format(*each) for each in stages), time="12:05")
@@ -135,6 +135,7 @@ def test_the_printed_line_is_policy_that_opens_the_name_to_the_pod_alone(rig, li
         ("resolver", refused("bare.default.svc"), "It is the Service default/bare"),
         ("resolver", refused("api.example"), "allows it now"),
         ("resolver", refused("-"), "may be a callback's"),
+        ("gateway", by_sni("-", "not_partner"), "needs a hostname"),
         ("gateway", by_sni("-", "no_hostname"), "No setting allows it"),
         ("gateway", by_sni("a.example", "unspecified"), "has a forbidden address"),
         ("gateway", by_sni("-", "pod_limit"), "over its limit"),
