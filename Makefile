@@ -5,7 +5,7 @@ CNI ?= kube-router
 export CNI
 LAB := $(BIN)/python -m tests.lab
 
-.PHONY: install demo test test-cilium unit lint bench
+.PHONY: install demo test first-lane second-lane build-cilium test-cilium unit lint bench
 
 install: .venv/installed
 
@@ -14,13 +14,26 @@ demo: install
 
 test: lint
 ifeq ($(shell id -u),0)
-	$(LAB) pytest tests/unit tests/integration
-	CNI=kube-router $(LAB) pytest tests/egress
-	$(MAKE) test-cilium
+	CNI=kube-router $(LAB) true
+	$(MAKE) --jobs --keep-going --output-sync=line CNI=kube-router first-lane second-lane build-cilium
 else
 	$(BIN)/pytest tests/unit
 	@echo "Left out: tests/integration and tests/egress, which need root to make their network and cluster."
 endif
+
+# A cluster keeps one core busy, so two labs run side by side, and Cilium is built in the time that they leave.
+UPDATES := $(addprefix tests/egress/test_,upgrade.py adoption.py updates.py failed_updates.py ownership.py)
+
+first-lane:
+	$(LAB) pytest $(UPDATES)
+	$(MAKE) CNI=cilium test-cilium
+
+second-lane:
+	$(LAB) pytest tests/unit tests/integration
+	$(LAB) pytest tests/egress $(addprefix --ignore=,$(UPDATES))
+
+build-cilium:
+	CNI=cilium nice --adjustment=19 $(LAB) true
 
 test-cilium: install
 	CNI=cilium $(LAB) pytest $(addprefix tests/egress/test_,deployment.py broken_layers.py::test_one_layer_fails cilium.py)
