@@ -1,37 +1,51 @@
 """The egress gateway: HAProxy in TCP mode, which reads the SNI and never ends TLS.
 
-Invariants: both listeners share one backend, whose default server is the refusal; the address that it judges last
-is the address that it dials. Each family has its own list, since HAProxy compares an IPv4 address with IPv6
-patterns as ::ffff:a.b.c.d, which is forbidden.
+Invariants: both listeners share one frontend, which counts each pod's connections, and one backend, whose default
+server is the refusal; the address that it judges last is the address that it dials. Each family has its own list,
+since HAProxy compares an IPv4 address with IPv6 patterns as ::ffff:a.b.c.d, which is forbidden.
 """
 
+import json
 from collections.abc import Iterator
+from importlib import resources
 
 from netpolicy.core import ports
 from netpolicy.core.category import Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.table import FAMILIES
+from netpolicy.render.capacity import POD_SIDE_BUFFER, Capacity
 from netpolicy.render.text import HEADER, block, document, port_range
 
 HEALTH_PATH = "/healthz"
+POD_LIMIT, NO_HOSTNAME = "pod_limit", "no_hostname"  # the reasons for a denial that only the gateway has
+
+_OF_URLS = {Category.MALFORMED_URL, Category.URL_TOO_LONG, Category.SCHEME, Category.CREDENTIALS, Category.FRAGMENT}
+_REASONS = [*(each for each in Category if each not in {*_OF_URLS, Category.INTERNAL_NAME}), NO_HOSTNAME, POD_LIMIT]
+_REFUSALS, _OBSERVERS = 256, 32  # connections at once
+_CHOOSER_SOCKET, _CHOOSING_SECONDS = "chooser", 10
+_QUERIES_FOR_A_TURN = 64  # a turn makes at most 8 queries a second, so a pod gets an eighth of the gateway's
+_PROGRAMS = ("render/choose_address.lua", "render/metrics.lua", "cluster/choose_address.py")
 
 _LOG_LINE = (
-    "listener=%f from=%[var(sess.pod)] to=%[var(sess.to)] server=%s denial=%[var(sess.denial)] end=%ts bytes=%U/%B"
-    " host=%[var(sess.host)]"
+    "listener=%[var(sess.listener)] from=%[var(sess.pod)] to=%[var(sess.to)] server=%s denial=%[var(sess.denial)]"
+    " end=%ts bytes=%U/%B probe=%[var(sess.probe)] host=%[var(sess.host)]"
 )
 _RULE = "tcp-request content"
 _JUDGE_ADDRESS = (
     f"{_RULE} set-var(sess.denial) dst,map_ip(forbidden4.map) if !denied !ipv6",
     f"{_RULE} set-var(sess.denial) dst,map_ip(forbidden6.map) if !denied ipv6",
 )
-# A listener of both families sees an IPv4 peer as ::ffff:a.b.c.d.
-_NOTE_POD = "tcp-request session set-var(sess.pod) fc_src,ipmask(32,128)"
+_COUNT_DENIAL = f"{_RULE} track-sc1 var(sess.denial) table events if denied"
+_ANYWHERE = "set-var(sess.anywhere) bool(true)"  # the name may be at any public address
 _NOT_PARTNER = f"{_RULE} set-var(sess.denial) str({Category.NOT_PARTNER}) if !denied"
 
 
-def haproxy_files(policy: Policy) -> dict[str, str]:
+def haproxy_files(policy: Policy, capacity: Capacity | None = None) -> dict[str, str]:
     """haproxy.cfg and the files that it names, to be read from the working directory."""
-    files = {"haproxy.cfg": _config(policy), "no-certificates.lst": HEADER}
+    capacity = capacity or Capacity()
+    files = {"haproxy.cfg": _config(policy, capacity), "no-certificates.lst": HEADER}
+    files["chooser.json"] = _chooser_settings(policy, capacity)
+    files |= {path.split("/")[1]: resources.files("netpolicy").joinpath(path).read_text() for path in _PROGRAMS}
     for family in FAMILIES:
         spans = policy.table.spans[family]
         files[f"forbidden{family}.map"] = document(f"{n} {s.rule.category}" for s in spans for n in s.networks())
@@ -48,14 +62,48 @@ def _suffix(pattern: str) -> str:
     return pattern.removeprefix("*") if pattern.startswith("*") else f"={pattern}"
 
 
-def _config(policy: Policy) -> str:
-    families: set[int] = {address.version for address in policy.gateway} or set(FAMILIES)
+def _chooser_settings(policy: Policy, capacity: Capacity) -> str:
+    settings = {
+        "socket": _CHOOSER_SOCKET,
+        "seconds": _CHOOSING_SECONDS,
+        "port": ports.HTTPS,
+        "resolver": [str(address) for address in policy.resolver],
+        "record_types": ["A", "AAAA"] if 4 in _families(policy) else ["AAAA", "A"],
+        "forbidden": [f"forbidden{family}.map" for family in FAMILIES],
+        "partners": {host or "-": list(map(str, cidrs)) for host, cidrs in policy.partner_set.ranges.items() if cidrs},
+        "turns_per_pod": capacity.queries_per_second // _QUERIES_FOR_A_TURN,
+        "waiting_per_pod": capacity.connections_per_pod,
+    }
+    return json.dumps(settings, indent=1) + "\n"
+
+
+def _families(policy: Policy) -> set[int]:
+    return {address.version for address in policy.gateway} or set(FAMILIES)
+
+
+def _config(policy: Policy, capacity: Capacity) -> str:
+    families = _families(policy)
     bind = "bind :::{} v4v6".format if 6 in families else "bind 0.0.0.0:{}".format
     servers = [f"nameserver ns{i} {address}:{ports.DNS}" for i, address in enumerate(policy.resolver)]
     partners = policy.partner_set.restricts
+    pinned, by_sni = ((port, ports.RARE[port]) for port in (ports.GATEWAY_PINNED, ports.GATEWAY_SNI))
+    lookup = "if !denied needs_lookup"
     return f"""{HEADER}global
   log stdout format raw local0
-  maxconn 4000
+  # The sum of the frontends' own limits, so that none can take another's place.
+  maxconn {capacity.connections + 2 * _REFUSALS + 2 * _OBSERVERS}
+  # Fixed, so that stalled connections fit the memory limit. Linux doubles each figure.
+  tune.rcvbuf.client {POD_SIDE_BUFFER // 2}
+  tune.sndbuf.client {POD_SIDE_BUFFER // 2}
+  tune.rcvbuf.server {capacity.buffer // 2}
+  tune.sndbuf.server {capacity.buffer // 2}
+
+  setenv CHOOSER_SOCKET {_CHOOSER_SOCKET}
+  setenv CHOOSING_SECONDS {_CHOOSING_SECONDS}
+  lua-load choose_address.lua
+  setenv CONNECTIONS_PER_POD {capacity.connections_per_pod}
+  setenv REASONS {",".join(_REASONS)}
+  lua-load metrics.lua
 
 resolvers controlled
 {block(servers or ["parse-resolv-conf"], 2)}
@@ -66,56 +114,77 @@ defaults
   mode tcp
   retries 0
   timeout connect 5s
-  timeout client 15m  # outlasts a model API's longest silence
-  timeout server 15m
+  timeout client 30s
+  timeout server 30s
+  timeout tunnel 15m  # once the destination is dialled; outlasts a model API's longest silence
   timeout client-fin 30s
   option clitcpka
-  # One line a connection. fc_src is the real peer, whatever its PROXY header claims. A callback has no host here.
+  # One line a connection. A callback has no host here.
   log-format "{_LOG_LINE}"
 
-# The guard's client: a PROXY header with the address that it checked, then TLS.
-frontend pinned
-  {bind(ports.GATEWAY_PINNED)} accept-proxy
-  {bind(ports.RARE[ports.GATEWAY_PINNED])} accept-proxy
+frontend traffic
+  # The guard's client: a PROXY header with the address that it checked, then TLS.
+{block(map(bind, pinned), 2)}
+  # Unmodified clients, sent here by the pod's firewall. The address that they dialled is lost.
+{block(map(bind, by_sni), 2)}
+  maxconn {capacity.connections}
   log global
-  {_NOTE_POD}
-  tcp-request session set-var(sess.pinned) bool(true)
-  tcp-request session set-var(sess.to) dst
+  acl pinned dst_port {pinned[0]} {pinned[1]}
+  acl denied var(sess.denial) -m found
+
+  # No byte has been read yet. So src is the real peer, and a connection that stays silent counts too.
+  tcp-request connection set-var(sess.pod) src,ipmask(32,128)  # turns ::ffff:a.b.c.d into a.b.c.d
+  tcp-request connection set-var(sess.listener) str(by_sni)
+  tcp-request connection set-var(sess.listener) str(pinned) if pinned
+  tcp-request connection track-sc0 src table pods
+  tcp-request connection set-var(sess.denial) str({POD_LIMIT}) if {{ sc0_conn_cur gt {capacity.connections_per_pod} }}
+  tcp-request connection expect-proxy layer4 if pinned !denied
+
+  # Over its limit a pod gets a closed connection, which a client may retry.
+  {_COUNT_DENIAL}
+  {_RULE} reject if denied
   default_backend judge
 
-# Unmodified clients, sent here by the pod's firewall. The address that they dialled is lost.
-frontend by_sni
-  {bind(ports.GATEWAY_SNI)}
-  {bind(ports.RARE[ports.GATEWAY_SNI])}
-  log global
-  {_NOTE_POD}
-  default_backend judge
+backend pods
+  stick-table type ipv6 size 64k expire 10s store conn_cur
+
+backend events
+  stick-table type string size 1k store conn_cnt
 
 backend judge
-  acl pinned var(sess.pinned) -m found
+  acl pinned var(sess.listener) -m str pinned
   acl denied var(sess.denial) -m found
   acl ipv6 dst -m sub :
   acl named var(sess.name) -m found
   acl needs_lookup var(sess.lookup) -m found
-  tcp-request inspect-delay 5s
+  acl probe var(sess.probe) -m found
+  acl asked var(sess.asked) -m found
+  acl has_address var(sess.address) -m found
+  tcp-request inspect-delay {_CHOOSING_SECONDS + 5}s
+  {_RULE} set-var(sess.to) dst if pinned
   {_RULE} reject unless {{ req.ssl_hello_type 1 }}
   {_RULE} set-var(sess.name) req.ssl_sni,lower if {{ req.ssl_sni -m reg -i '^[a-z0-9_.-]{{1,254}}\\z' }}
   {_RULE} set-var(sess.host) var(sess.name) if !pinned
   {_RULE} set-var(sess.lookup) bool(true) if !pinned
+  {_RULE} set-var(sess.probe) bool(true) if pinned {{ src_port {port_range(ports.PROBE_SOURCES, ":")} }}
 
   # The pin.
   {_RULE} set-var(sess.denial) str({Category.PORT}) if pinned !{{ dst_port {ports.HTTPS} }}
 {block((f"{rule} pinned" for rule in _JUDGE_ADDRESS), 2)}
-{block(_partner_names(policy), 2) if partners else ""}
-  # Our own lookup. One that fails closes the connection, which a client may retry.
-  {_RULE} set-var(sess.denial) str(no_hostname) if !denied needs_lookup !named
-  {_RULE} do-resolve(sess.address,controlled,ipv{min(families)}) var(sess.name) if !denied needs_lookup
-  {_RULE} reject if !denied needs_lookup !{{ var(sess.address) -m found }}
-  {_RULE} set-dst var(sess.address) if !denied needs_lookup
-  {_RULE} set-var(sess.to) dst if !denied needs_lookup
+{block(_partner_names(policy) if partners else [f"{_RULE} {_ANYWHERE}", ""], 2)}
+  # Our own lookup, by HAProxy itself if the chooser is down. One that fails closes the connection.
+  {_RULE} set-var(sess.denial) str({NO_HOSTNAME}) {lookup} !named
+  {_RULE} lua.choose_address {lookup}
+  {_RULE} track-sc2 str(no_chooser) table events {lookup} !asked
+  {_RULE} do-resolve(sess.address,controlled,ipv{min(families)}) var(sess.name) {lookup} !asked
+  {_RULE} track-sc1 str(no_address) table events {lookup} !has_address
+  {_RULE} reject {lookup} !has_address
+  {_RULE} set-dst var(sess.address) {lookup}
+  {_RULE} set-var(sess.to) dst {lookup}
 {block((f"{rule} needs_lookup" for rule in _JUDGE_ADDRESS), 2)}
 {block(_partner_addresses(policy), 2) if partners else ""}
-  use-server sink if !denied pinned {{ src_port {port_range(ports.PROBE_SOURCES, ":")} }}
+  {_COUNT_DENIAL} !probe
+  use-server sink if !denied probe
   use-server dial if !denied
   server refusal abns@refusal
   server sink abns@sink weight 0
@@ -124,16 +193,30 @@ backend judge
 # A denial is a TLS alert, so that a client can tell it from an outage.
 frontend refusal
   bind abns@refusal ssl strict-sni crt-list no-certificates.lst
+  maxconn {_REFUSALS}
+  backlog 4096
+  timeout client 5s
 
 # A verification probe that would have been dialled gets an HTTP error here instead.
 frontend sink
   bind abns@sink
   mode http
+  maxconn {_REFUSALS}
+  backlog 4096
+  timeout client 5s
 
 frontend health
   {bind(ports.GATEWAY_HEALTH)}
   mode http
+  maxconn {_OBSERVERS}
   monitor-uri {HEALTH_PATH}
+
+frontend metrics
+  {bind(ports.GATEWAY_METRICS)}
+  mode http
+  maxconn {_OBSERVERS}
+  http-request use-service lua.metrics if {{ path /metrics }}
+  http-request return status 404
 """
 
 
@@ -145,6 +228,7 @@ def _partner_names(policy: Policy) -> Iterator[str]:
     yield "acl egress_host str(=),concat(,sess.name) -m end -f egress-hosts.lst"
     yield f"{_RULE} set-var(sess.partner) str(=),concat(,sess.name),map_end(partners.map)"
     yield f"{_RULE} set-var(sess.lookup) bool(true) if by_name"
+    yield f"{_RULE} {_ANYWHERE} if by_name || !pinned egress_host"
     if policy.partner_set.restricts_names:
         yield f"{_NOT_PARTNER} !partner !pinned !egress_host"
     yield ""
@@ -154,7 +238,7 @@ def _partner_addresses(policy: Policy) -> Iterator[str]:
     yield ""
     yield "# Partners, by address."
     listed = f"{_RULE} set-var(sess.listed) bool(true) if"
-    yield f"{listed} by_name || !pinned egress_host"
+    yield f"{listed} {{ var(sess.anywhere) -m found }}"
     for host, cidrs in policy.partner_set.ranges.items():
         name = f" {{ var(sess.partner) -m str {host} }}" if host else ""
         yield from (f"{listed}{name} {{ dst {cidr} }}" for cidr in cidrs)

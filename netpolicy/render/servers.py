@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from netpolicy.core import ports
 from netpolicy.render.archive import ARCHIVE, config_body
+from netpolicy.render.capacity import MIB
 from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.haproxy import HEALTH_PATH, haproxy_files
 from netpolicy.render.layout import (
@@ -22,8 +23,10 @@ from netpolicy.render.layout import (
 )
 from netpolicy.render.nftables import gateway_rules
 from netpolicy.render.pod import MOUNT, checksum, firewall_container, resources, unprivileged, with_pull_secrets
-from netpolicy.render.server_options import Resources
+from netpolicy.render.pod_limits import gateway_limits, resolver_limits
+from netpolicy.render.server_options import ServerOptions
 from netpolicy.render.unbound import launcher, unbound_files
+from netpolicy.render.unbound_running import LOGGED_CONFIG, log_files, log_launcher
 
 # Fails unless an upstream answers, so a wrong TLS name stops the rollout instead of causing an outage.
 _REAL_LOOKUP = (
@@ -62,8 +65,8 @@ class Server(NamedTuple):
     on_stop: str
     """Keeps serving until every node has dropped the pod from the Service."""
     startup: Manifest | None = None
-    has_firewall: bool = False
     pod_security: Manifest | None = None
+    metrics_port: int | None = None
 
     def objects(self, guard: Guard) -> ServerObjects:
         facts, files, ours = guard.facts, self.files(guard), labels(self.role)
@@ -71,7 +74,7 @@ class Server(NamedTuple):
         # A new config has a new name. That rolls the pods, and leaves the old ones theirs until they are gone.
         name = f"{self.role}-{checksum(json.dumps(files))[:10]}"
         config = manifest("ConfigMap", name, namespace, immutable=True, **config_body(files))
-        pod = with_pull_secrets(self._pod(facts, name, launcher(files)), facts.pull_secrets)
+        pod = with_pull_secrets(self._pod(facts, name, [*log_launcher(files), *launcher(files)]), facts.pull_secrets)
         template = {"metadata": {"labels": ours}, "spec": pod if "data" in config else _unpacking(pod, image)}
         selector = {"matchLabels": ours}
         spec = {
@@ -95,12 +98,14 @@ class Server(NamedTuple):
             "workingDir": FOLDER,
             "volumeMounts": [MOUNT],
             "securityContext": unprivileged(),
-            "resources": server_resources(facts.servers.resources),
+            "resources": server_resources(facts.servers, self.role),
             # The delay gives the CNI time to let executors in before the Service sends them.
             "readinessProbe": {**self.health, "initialDelaySeconds": 3, "periodSeconds": 2, "timeoutSeconds": 3},
             "livenessProbe": {**self.health, "periodSeconds": 10, "timeoutSeconds": 5},
             "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", self.on_stop]}}},
         }
+        if self.metrics_port:
+            container["ports"] = [{"name": "metrics", "containerPort": self.metrics_port, "protocol": "TCP"}]
         if self.startup:
             container["startupProbe"] = {
                 **self.startup,
@@ -110,7 +115,7 @@ class Server(NamedTuple):
             }
         spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
         return {
-            **({"initContainers": [firewall_container(facts.image)]} if self.has_firewall else {}),
+            "initContainers": [firewall_container(facts.image)],
             "containers": [container],
             "securityContext": self.pod_security or {},
             "volumes": [{"name": NAME, "configMap": {"name": config_map}}],
@@ -122,10 +127,12 @@ class Server(NamedTuple):
         }
 
 
-def server_resources(chosen: Resources) -> Manifest:
-    """A server asks for all the memory that it may use, unless told otherwise."""
-    memory = chosen.limits.get("memory") or chosen.requests.get("memory") or "256Mi"
-    defaults = resources("50m", memory, cpu_limit="2")
+def server_resources(options: ServerOptions, role: str) -> Manifest:
+    """Unless told otherwise, a server asks for the memory of ordinary use. The gateway may take that of the worst."""
+    chosen = options.resources
+    defaults = resources("50m", chosen.memory or "256Mi", cpu_limit="2")
+    if role == GATEWAY and not chosen.memory and options.capacity.memory > 256 * MIB:
+        defaults["limits"]["memory"] = options.capacity.memory_quantity
     if "cpu" in chosen.requests:  # which may be above the default limit
         del defaults["limits"]["cpu"]
     return {key: defaults[key] | getattr(chosen, key) for key in defaults}
@@ -142,15 +149,25 @@ def _unpacking(pod: Manifest, image: str) -> Manifest:
         "resources": resources("10m", "64Mi"),
     }
     volumes = [{"name": NAME, "emptyDir": {}}, {"name": _PACKED, "configMap": mounted_config(pod)}]
-    firewall = [each | {"resources": resources("10m", "256Mi")} for each in pod.get("initContainers", [])]  # long lists
+    firewall = [each | {"resources": resources("10m", "256Mi")} for each in pod["initContainers"]]  # long lists
     return pod | {"initContainers": [unpack, *firewall], "volumes": volumes}
+
+
+def _resolver_files(guard: Guard) -> dict[str, str]:
+    rules = resolver_limits(guard.facts.servers.capacity)
+    return unbound_files(guard.server_policy, guard.cluster_names) | log_files() | {RULES_FILE: rules}
+
+
+def _gateway_files(guard: Guard) -> dict[str, str]:
+    policy, capacity = guard.server_policy, guard.facts.servers.capacity
+    return haproxy_files(policy, capacity) | {RULES_FILE: gateway_rules(policy) + gateway_limits(capacity)}
 
 
 SERVERS = {
     RESOLVER: Server(
         RESOLVER,
-        lambda guard: unbound_files(guard.server_policy, guard.cluster_names),
-        ["/usr/sbin/unbound", "-c", "unbound.conf"],
+        _resolver_files,
+        ["/usr/sbin/unbound", "-c", LOGGED_CONFIG],
         health={"tcpSocket": {"port": ports.DNS}},
         on_stop="sleep 5",
         startup={"exec": {"command": ["python3", "-c", _REAL_LOOKUP]}},
@@ -158,10 +175,10 @@ SERVERS = {
     ),
     GATEWAY: Server(
         GATEWAY,
-        lambda guard: haproxy_files(guard.server_policy) | {RULES_FILE: gateway_rules(guard.server_policy)},
+        _gateway_files,
         ["/usr/sbin/haproxy", "-db", "-f", "haproxy.cfg"],
         health={"httpGet": {"path": HEALTH_PATH, "port": ports.GATEWAY_HEALTH}},
         on_stop="sleep 5; kill -USR1 1; sleep 35",  # HAProxy ends sooner, once its last connection has
-        has_firewall=True,
+        metrics_port=ports.GATEWAY_METRICS,
     ),
 }

@@ -1,22 +1,43 @@
 """The real HAProxy and Unbound, on the product's rendered configs, without a cluster."""
 
 import os
+import re
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+
+import httpx
 
 from netpolicy.core import ports
 from netpolicy.render.haproxy import haproxy_files
 from netpolicy.render.unbound import unbound_files
 from tests.lab import authority, tools
+from tests.lab.cache import run
 from tests.lab.network import own, within
 from tests.lab.waiting import eventually
 
 
 def install():
     return tools.debian("haproxy") / "usr/sbin/haproxy", tools.debian("unbound") / "usr/sbin/unbound"
+
+
+def gateway_metrics(address):
+    """Each series' value."""
+    return parse_metrics(httpx.get(f"http://{address}:{ports.GATEWAY_METRICS}/metrics", timeout=30, verify=False).text)
+
+
+def parse_metrics(text):
+    series = (line.removeprefix("netpolicy_gateway_").split() for line in text.splitlines() if line[0] != "#")
+    return {name: int(value) for name, value in series}
+
+
+def socket_memory(namespace):
+    """The bytes that Linux charges for a namespace's TCP buffers."""
+    listing = within(namespace, run, "ss", "--tcp", "--memory", "--numeric")
+    return sum(int(n) for line in re.findall(r"skmem:\((.*?)\)", listing) for n in re.findall(r"\b[rwf](\d+)", line))
 
 
 def client_hello(name):
@@ -31,13 +52,19 @@ def client_hello(name):
 
 
 @contextmanager
-def running_gateway(policy, namespace=None):
+def running_gateway(policy, namespace=None, capacity=None):
     """HAProxy at `policy.gateway`, in the lab's first namespace or a named one. Yields the path of its log."""
     if namespace is None:
         own(*map(str, policy.gateway))
     command = [install()[0], "-db", "-f", "haproxy.cfg"]
-    with _running(command, haproxy_files(policy), namespace, ports.GATEWAY_HEALTH) as log:
+    with _running(command, haproxy_files(policy, capacity), namespace, ports.GATEWAY_HEALTH) as log:
+        eventually(lambda: _chooser_listens(namespace))
         yield log
+    eventually(lambda: not _chooser_listens(namespace), pause=0.01)
+
+
+def _chooser_listens(namespace):
+    return "@chooser" in within(namespace, Path("/proc/thread-self/net/unix").read_text)
 
 
 @contextmanager
@@ -53,6 +80,7 @@ def _running(command, files, namespace, port):
         for name, text in files.items():
             Path(folder, name).write_text(text)
         env = os.environ | {"SSL_CERT_FILE": str(authority.certificate())}
+        env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"  # a python3 with dnspython, as in the image
         server = within(namespace, lambda: subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output))
 
         def listening():

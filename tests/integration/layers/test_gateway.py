@@ -72,7 +72,7 @@ class TestAnyPublicHost:
     def test_n2_forbidden_addresses_are_denied_on_both_listeners(self, world, gateway, name):
         host = f"{name}.attacker.example"
         assert within("servers", https, (DECOYS[name], 443), host) == "handshake"
-        assert name in world.decoy_packets()
+        assert name in world.settled_decoy_packets()
         assert gateway.pinned(host, DECOYS[name]) == "alert"
         assert gateway.pinned(DECOYS[name], DECOYS[name]) == "alert"
         assert gateway.by_sni(host) == "alert"
