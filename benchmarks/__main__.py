@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from benchmarks.gateway import new_connections, open_streams
 from benchmarks.isolation import hanging_hosts, hostile_replies, slow_receiver
 from benchmarks.scale import scale
 from benchmarks.sizes import deployment_sizes
@@ -23,6 +24,8 @@ BENCHMARKS = {
         hostile_replies,
         one_host,
         many_hosts,
+        new_connections,
+        open_streams,
         deployment_sizes,
     )
 }

@@ -21,6 +21,7 @@ from tests.lab.network import own
 DNS, RECEIVER4, RECEIVER6 = "45.33.20.53", "45.33.20.1", "2a01:4f8:20::1"
 DOMAIN = "bench.example"
 VARYING = "varying"  # no two DNS replies about a host whose name holds this are the same
+EVENT, EVENT_SECONDS = b"data: " + b"x" * 200 + b"\n\n", 5  # of a stream
 
 _NO_CONTENT = b"HTTP/1.1 204 No Content\r\n\r\n"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
@@ -71,6 +72,11 @@ class _Receiver(asyncio.Protocol):
         _records[path].apply(body)
         self.transport.write(_NO_CONTENT)
 
+    def stream(self):
+        if not self.transport.is_closing():
+            self.transport.write(EVENT)
+            asyncio.get_running_loop().call_later(EVENT_SECONDS, self.stream)
+
     def reply(self, path, body):
         write, ok = self.transport.write, b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n%b\r\n"
         match path:
@@ -86,6 +92,9 @@ class _Receiver(asyncio.Protocol):
                 write(ok % (2**30, b""))
                 self.mebibytes_owed = 1024
                 self.resume_writing()
+            case "/stream":
+                write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+                self.stream()
             case "/hang":
                 pass
             case "/records":

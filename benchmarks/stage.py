@@ -5,20 +5,23 @@ import logging
 import multiprocessing
 import os
 import re
+import resource
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.servers import DNS, running_servers
 from netpolicy import Policy
+from netpolicy.render.capacity import Capacity
 from netpolicy.render.nftables import executor_rules, gateway_rules
+from netpolicy.render.pod_limits import gateway_limits
 from tests.lab import authority
 from tests.lab.cache import run
 from tests.lab.gateway import running_gateway
 from tests.lab.network import machine, within
 from tests.lab.sealed import shadow
 
-DIRECT, GUARDED = "direct", "guarded"
+DIRECT, GUARDED, GATEWAY = "direct", "guarded", "gateway"
 
 logging.getLogger("executor_client").addHandler(logging.NullHandler())
 logging.getLogger("a2a").setLevel(logging.ERROR)
@@ -27,13 +30,14 @@ logging.getLogger("a2a").setLevel(logging.ERROR)
 @contextmanager
 def staged():
     """Yields the policy of the guarded namespace."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     os.environ["SSL_CERT_FILE"] = str(authority.certificate())
     shadow(Path("/etc/resolv.conf").resolve(), f"nameserver {DNS}\n")
-    with running_servers(), machine(DIRECT), machine(GUARDED), machine("gateway") as gateway:
+    with running_servers(), machine(DIRECT), machine(GUARDED), machine(GATEWAY) as gateway:
         run("sysctl", "-w", "net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1")
         policy = Policy(resolver=[DNS], gateway=gateway)
-        with running_gateway(policy, "gateway"):
-            within("gateway", lambda: run("nft", "--file", "-", input=gateway_rules(policy)))
+        with running_gateway(policy, GATEWAY):
+            within(GATEWAY, lambda: run("nft", "--file", "-", input=gateway_rules(policy) + gateway_limits(Capacity())))
             within(GUARDED, lambda: run("nft", "--file", "-", input=executor_rules(policy)))
             yield policy
 
