@@ -1,0 +1,91 @@
+"""`netpolicy denials` explains real denials."""
+
+import json
+import secrets
+from ipaddress import ip_address
+
+import pytest
+import yaml
+
+from netpolicy import Policy
+from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.dependencies import with_dependencies
+from netpolicy.cluster.deployed import read_deployed
+from netpolicy.core import ports
+from netpolicy.render.guard import Guard
+from netpolicy.verify.gateway import proxy_header
+from tests.lab import pods
+from tests.lab.command import netpolicy
+from tests.lab.node import apply, get, kubectl
+from tests.lab.waiting import eventually
+from tests.lab.world import DECOYS, PUBLIC4
+
+
+def denials(*options):
+    done = netpolicy("denials", "--json", *options)
+    assert done.stdout, done.stderr
+    return json.loads(done.stdout)
+
+
+def rows_of(pod, at_least):
+    """A line takes a moment to reach its node's file."""
+
+    def rows():
+        found = {(row["layer"], row["reason"]): row for row in denials("--pod", pod.name)["denials"]}
+        return found.keys() >= at_least and found
+
+    return eventually(rows, 60, pause=1)
+
+
+@pytest.fixture
+def service(node):
+    spec = {"selector": {"app": "orders"}, "ports": [{"port": 5432}]}
+    apply({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "orders", "namespace": "default"}, "spec": spec})
+    yield get("service", "-n", "default", "orders")["spec"]["clusterIP"]
+    kubectl("delete", "service", "-n", "default", "orders")
+
+
+def test_a_denied_curl_a_refused_name_and_a_refused_socket_are_explained_and_no_probe_is(stack, service, verify):
+    name, curled = "orders.default.svc.cluster.local", "private.attacker.example"
+    with pods.running("agents", pods.guarded("agents")) as pod:
+        assert verify("--pod", pod.name)["failures"] == {}
+        assert pod.curl("https://hooks.partner.example/") == "204"
+        assert pod.curl(f"https://{curled}/", "--resolve", f"{curled}:443:{PUBLIC4}").startswith("curl: (35)")
+        assert pod.curl(f"http://{name}:5432/").startswith("curl: (6)")
+        assert pod.curl(f"http://{DECOYS['private']}:5432/").startswith("curl: (7)")
+        expected = {
+            ("gateway", "unspecified"): curled,
+            ("resolver", "internal_name"): name,
+            ("nftables", "refused"): None,
+        }
+        rows = rows_of(pod, expected.keys())
+        printed = netpolicy("denials", "--pod", pod.name)
+
+    assert {key: row["host"] for key, row in rows.items()} == expected
+    assert rows["gateway", "unspecified"]["count"] == rows["nftables", "refused"]["count"] == 1
+    assert rows["gateway", "unspecified"]["advice"].startswith("No setting allows it")
+    assert (printed.returncode, printed.stdout.count(" resolver "), "Not read" in printed.stdout) == (1, 1, False)
+
+    [line] = [line for line in printed.stdout.splitlines() if line.lstrip().startswith("exceptions:")]
+    intent, cluster = Policy.parse(yaml.safe_load(line)), Cluster()
+    guard = Guard(intent, with_dependencies(read_deployed(cluster, "agents").facts, intent, cluster, None))
+    opened = {(peer.host, peer.address, peer.port) for peer in guard.policy.fixed_exceptions}
+    assert (name, ip_address(service), 5432) in opened
+
+
+def test_a9_a_denied_callbacks_hostname_appears_nowhere(world, executor, deployed):
+    secret = secrets.token_hex(8)
+    host = f"{secret}.attacker.example"
+    world.dns.records[host] = [DECOYS["private"]]
+    assert "unspecified" in pods.ask_agent(executor.addresses[0], f"https://{host}/")["error"]["message"]
+    pin = {"via": [deployed["gateway"][0], ports.GATEWAY_PINNED], "preamble": proxy_header("192.168.7.8")}
+    assert executor.probe(("https", {"host": host, **pin})) == ["alert"]
+
+    def both_are_told():
+        rows = [row for row in denials("--pod", executor.name)["denials"] if row["callback"]]
+        told = {(row["layer"], row["reason"], row["address"]) for row in rows}
+        return told >= {("client", "unspecified", None), ("gateway", "private", "192.168.7.8")}
+
+    eventually(both_are_told, 60, pause=1)
+    logs = [kubectl("logs", "-n", pod.namespace, pod.name) for pod in (executor, *pods.ready_pods("agents-guard"))]
+    assert secret not in "".join([*logs, json.dumps(denials())]).lower()
