@@ -118,6 +118,23 @@ class TestGateway:
             one_address = (SMALL.memory - Capacity(0, SMALL.connections).memory) / 2
             assert one_address / 4 < socket_memory("servers") < one_address
 
+    def test_a_stream_outlasts_the_silence_that_ends_an_idle_connection(self, world, servers, greedy, hold):
+        own(source := "93.184.216.202")
+        with limited(world, servers) as gateway, socket.create_server((source, 443)) as server:
+            hello = client_hello(b"stream.example")
+            [near] = hold(gateway.address, ports.GATEWAY_PINNED, 1, proxy_header(source).encode() + hello)
+            with server.accept()[0] as far:
+                assert far.recv(4096) == hello
+                time.sleep(2)
+                [idle] = hold(gateway.address, ports.GATEWAY_PINNED, 1)
+                idle.settimeout(120)
+                with suppress(ConnectionResetError):
+                    assert idle.recv(1) == b""
+                far.sendall(b"answer")
+                assert near.recv(4096) == b"answer"
+                near.sendall(b"question")
+                assert far.recv(4096) == b"question"
+
     def test_names_that_never_resolve_hold_up_their_own_pod_alone(self, world, servers, greedy, hold, monkeypatch):
         answer, unanswered = world.dns.answer, set()
 
