@@ -45,7 +45,8 @@ def admitting(*images):
 
 
 def injecting(image):
-    return lambda spec: protect(spec, guard_of().policy, image)
+    policy = guard_of().policy
+    return lambda spec: protect(spec, policy, image)
 
 
 def refusing(message):
