@@ -88,7 +88,7 @@ def code(namespace: str) -> Manifest:
     with zipfile.ZipFile(packed, "w") as archive:
         for package in _PACKAGES:
             for file in sorted(files("netpolicy").joinpath(package).iterdir(), key=lambda file: file.name):
-                if file.name.endswith(".py"):
+                if file.is_file():
                     entry = zipfile.ZipInfo(f"netpolicy/{package}{file.name}")
                     archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
     name = f"{VERIFY}-{hashlib.sha256(packed.getvalue()).hexdigest()[:10]}"

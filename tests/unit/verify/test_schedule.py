@@ -33,7 +33,10 @@ def test_the_archive_is_all_the_code_that_the_job_needs(tmp_path):
 sys.path.insert(0, "code.zip")
 sys.modules.update(dict.fromkeys(["dns", "httpx", "pulumi", "pyroute2", "rich", "typer", "aiohttp"]))
 from netpolicy.verify import scheduled, session
+from netpolicy import Policy
+from netpolicy.render import guard, manifests
 session.Session(len, str)
+manifests.manifests(guard.Guard.for_review(Policy(), "agents", "guard:1"))
 print(scheduled.__file__)"""
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert printed == "code.zip/netpolicy/verify/scheduled.py\n"
