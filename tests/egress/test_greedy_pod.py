@@ -116,6 +116,8 @@ def test_one_pod_at_its_worst_costs_the_others_nothing(world, deployed, executor
 
 
 def test_the_log_names_the_pod_whose_curl_was_denied(stack, executor):
+    gateways = pods.ready_pods(SERVERS, component="gateway")
+    without_the_chooser = [metrics(each)["fallback_lookups_total"] for each in gateways]
     assert executor.curl("https://v4.partner.example/") == "204"
     assert executor.curl("https://metadata.attacker.example/", "--connect-to", "::v4.partner.example:") != "204"
 
@@ -124,7 +126,7 @@ def test_the_log_names_the_pod_whose_curl_was_denied(stack, executor):
         return [line.split() for line in log.splitlines() if line.endswith(" host=metadata.attacker.example")]
 
     assert eventually(logged, pause=1)[-1][1] == f"from={executor.addresses[0]}"
-    assert all(metrics(each)["fallback_lookups_total"] == 0 for each in pods.ready_pods(SERVERS, component="gateway"))
+    assert [metrics(each)["fallback_lookups_total"] for each in gateways] == without_the_chooser
 
 
 def test_the_metrics_are_open_to_the_monitoring_namespace_alone(stack, control, executor):
