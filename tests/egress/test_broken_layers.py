@@ -96,10 +96,13 @@ def pod(stack):
     """An agent whose client reads a copy of the policy that a test can spoil."""
     spec = pods.guarded("agents", AGENT)
     [app] = spec["containers"]
-    app["env"] = [{"name": "NETPOLICY_FILE", "value": "/own/policy.json"}]
+    # Injection would put NETPOLICY_FILE back, so Python itself changes it as it starts.
+    app["env"] = [{"name": "PYTHONPATH", "value": "/own:/opt/project:/opt/libraries"}]
+    redirect = "import os; os.environ['NETPOLICY_FILE'] = '/own/policy.json'"
     app["command"] = [
         "sh",
         "-c",
+        f'echo "{redirect}" > /own/sitecustomize.py && '
         "cp /etc/netpolicy/policy.json /own && exec python3 /opt/project/examples/agent/agent.py",
     ]
     app["volumeMounts"].append({"name": "own", "mountPath": "/own"})
