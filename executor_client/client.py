@@ -10,6 +10,7 @@ from executor_client.engine import Engine
 from executor_client.limits import DRAIN_SECONDS, Limits
 from executor_client.registry import Authorizer
 from executor_client.report import Hook
+from executor_client.signer import Signer
 from executor_client.store import CallbackStore
 from executor_client.transport.network import Network
 from netpolicy.core.policy import Policy
@@ -28,10 +29,11 @@ class CallbackClient:
         on_report: Hook | None = None,
         drain_seconds: float = DRAIN_SECONDS,
         network: Network | None = None,
+        signer: Signer | None = None,
     ) -> None:
         """`network` takes a `testing.FakeInternet`. The policy is applied on top of it as on the real one."""
         limits = Limits() if limits is None else limits
-        self._engine = Engine(authorize, Composer(), policy, limits, store, on_report, drain_seconds, network)
+        self._engine = Engine(authorize, Composer(), policy, limits, store, on_report, drain_seconds, network, signer)
         self._dispatcher = self._engine.dispatcher
         self.registry = self._engine.registry
 

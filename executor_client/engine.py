@@ -9,6 +9,7 @@ from executor_client.delivery.dispatcher import Dispatcher
 from executor_client.limits import Limits
 from executor_client.registry import Authorizer, Registry
 from executor_client.report import Hook, Reporter, observing
+from executor_client.signer import Signer
 from executor_client.store import CallbackStore, MemoryStore
 from executor_client.transport.network import Internet, Network
 from executor_client.transport.pinned import PinnedTransport
@@ -26,6 +27,7 @@ class Engine:
         on_report: Hook | None,
         drain_seconds: float,
         network: Network | None,
+        signer: Signer | None = None,
     ) -> None:
         self._policy = current = CurrentPolicy(policy)
         report = Reporter(on_report)
@@ -34,7 +36,7 @@ class Engine:
         self._drain_seconds = drain_seconds
         self._resources = AsyncExitStack()
         self._was_used = False
-        self.dispatcher = Dispatcher(current, limits, store, composer, self._transport, report)
+        self.dispatcher = Dispatcher(current, limits, store, composer, self._transport, signer, report)
         self.registry = Registry(
             authorize, current, limits, store, self._transport, report, self.dispatcher.on_registered
         )

@@ -20,6 +20,7 @@ from executor_client.a2a.snapshots import Snapshots
 from executor_client.engine import Engine
 from executor_client.limits import DRAIN_SECONDS, Limits
 from executor_client.report import Hook, logger
+from executor_client.signer import Signer
 from executor_client.store import CallbackStore
 from executor_client.transport.network import Network
 from netpolicy.core.policy import Policy
@@ -55,6 +56,7 @@ class PushGuard:
         on_report: Hook | None = None,
         drain_seconds: float = DRAIN_SECONDS,
         network: Network | None = None,
+        signer: Signer | None = None,
     ) -> None:
         tasks = task_store if isinstance(task_store, VersionedTaskStore) else LegacyTaskStoreAdapter(task_store)
         limits = Limits() if limits is None else limits
@@ -67,7 +69,7 @@ class PushGuard:
         hooks = PushHooks(plugins, limits.request_seconds)
         composer = A2AComposer(self._sender, Snapshots(tasks), hooks, limits.payload_bytes)
         self._engine = Engine(
-            Access(tasks, authorize), composer, policy, limits, store, on_report, drain_seconds, network
+            Access(tasks, authorize), composer, policy, limits, store, on_report, drain_seconds, network, signer
         )
         self._sender.dispatcher = self._engine.dispatcher
         self._configs = Configs(self._engine.registry, tasks, self._sender, owner_resolver)

@@ -29,6 +29,7 @@ from executor_client.headers import DELIVERY_ID, SEQUENCE, Headers, secret_heade
 from executor_client.limits import Limits
 from executor_client.outcome import AttemptFailed, Outcome
 from executor_client.report import Report, Reporter, Stage, log_bug
+from executor_client.signer import Attempt, Signer
 from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport, Reply
 from netpolicy.core.verdict import CallbackRejected, CallbackUrl
@@ -65,6 +66,7 @@ class Courier:
     outbox: Outbox
     composer: Composer
     transport: PinnedTransport
+    signer: Signer | None
     report: Reporter
     is_crowded: Callable[[Key], bool]
     after_turn: Callable[[Lane], None]
@@ -232,12 +234,15 @@ class Courier:
     async def _attempt(
         self, lane: Lane, callback: Callback, parcel: Parcel, delivery: Delivery
     ) -> tuple[StrEnum, Reply | None]:
-        ours = [(DELIVERY_ID, delivery.id.encode()), (SEQUENCE, b"%d" % delivery.sequence)]
+        async def post(headers: Headers, body: bytes) -> Reply:
+            headers = [(DELIVERY_ID, delivery.id.encode()), (SEQUENCE, b"%d" % delivery.sequence), *headers]
+            if self.signer:
+                headers = self.signer.sign(Attempt(callback, delivery.id, delivery.sequence, headers, body))
+            return await self._post(lane, url, headers, body)
+
         try:
             url = self._urls.checked(callback.url)
-            reply = await self.composer.send(
-                callback, parcel, secret_headers(callback), lambda more, body: self._post(lane, url, ours + more, body)
-            )
+            reply = await self.composer.send(callback, parcel, secret_headers(callback), post)
         except CallbackRejected as denial:
             return denial.category, None
         except AttemptFailed as failure:

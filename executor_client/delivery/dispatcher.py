@@ -26,6 +26,7 @@ from executor_client.delivery.task import Render, TaskDelivery
 from executor_client.limits import IDLE_TASKS, KIB, Limits
 from executor_client.outcome import Outcome
 from executor_client.report import Report, Reporter, log_bug
+from executor_client.signer import Signer
 from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport
 
@@ -43,6 +44,7 @@ class Dispatcher:
         store: CallbackStore,
         composer: Composer,
         transport: PinnedTransport,
+        signer: Signer | None,
         report: Reporter,
     ) -> None:
         self._limits = limits
@@ -52,7 +54,7 @@ class Dispatcher:
         self.budget = Budget(limits, self._on_drop)
         self._outbox: Outbox = MemoryOutbox(lambda key: Backlog(key, self._busy[key.task_id].account, self.budget))
         self._courier = Courier(
-            policy, limits, store, self._outbox, composer, transport, report, self._is_crowded, self._after_turn
+            policy, limits, store, self._outbox, composer, transport, signer, report, self._is_crowded, self._after_turn
         )
         self._backpressure = Backpressure(self.budget, self._courier.slots)
         self._busy: dict[str, TaskDelivery] = {}
