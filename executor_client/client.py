@@ -59,21 +59,25 @@ class CallbackClient:
     async def send(
         self, task_id: str, body: bytes | Callable[[str], bytes], *, final: bool = False, size: int = 0
     ) -> None:
-        """Like `publish`, but first wait for room in the queues, for as long as the task's receivers make progress."""
+        """Like `publish`, but first wait for room in the queues, for as long as the task's receivers make progress.
+
+        With `SqlStore`, it returns once the event is in the database.
+        """
         await self._dispatcher.wait_for_room(task_id, _size_of(body, size), final=final)
         self.publish(task_id, body, final=final, size=size)
         await asyncio.sleep(0)  # lets deliveries run beside a publisher that never yields
+        await self._dispatcher.wait_until_stored(task_id)
 
     def end(self, task_id: str) -> None:
         """Remove the callbacks of a task that ends without a final event, once its other events are out."""
         self._dispatcher.end(task_id)
 
     async def flush(self) -> None:
-        """Wait until no event is queued."""
+        """Wait until no event is queued, but for those that `SqlStore` keeps for later or for another replica."""
         await self._dispatcher.flush()
 
     async def aclose(self) -> int:
-        """Deliver for up to `drain_seconds`, then report each event that is left, and return their number."""
+        """Deliver for up to `drain_seconds`, then report each event that is lost, and return their number."""
         return await self._engine.aclose()
 
 

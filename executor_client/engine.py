@@ -6,9 +6,10 @@ from contextlib import AsyncExitStack
 from executor_client.current_policy import CurrentPolicy
 from executor_client.delivery.composer import Composer
 from executor_client.delivery.dispatcher import Dispatcher
+from executor_client.delivery.outbox import DurableStore
 from executor_client.limits import Limits
 from executor_client.registry import Authorizer, Registry
-from executor_client.report import Hook, Reporter, observing
+from executor_client.report import Hook, Reporter, logger, observing
 from executor_client.signer import Signer
 from executor_client.store import CallbackStore, MemoryStore
 from executor_client.transport.network import Internet, Network
@@ -27,11 +28,13 @@ class Engine:
         on_report: Hook | None,
         drain_seconds: float,
         network: Network | None,
-        signer: Signer | None = None,
+        signer: Signer | None,
     ) -> None:
         self._policy = current = CurrentPolicy(policy)
         report = Reporter(on_report)
         self._store = store = MemoryStore() if store is None else store
+        if "outage_seconds" in limits.model_fields_set and not isinstance(store, DurableStore):
+            logger.warning("outage_seconds has no effect while events are kept in memory; pass store=SqlStore(...)")
         self._transport = PinnedTransport(current, limits, Internet(current()) if network is None else network)
         self._drain_seconds = drain_seconds
         self._resources = AsyncExitStack()
@@ -49,6 +52,7 @@ class Engine:
         self._resources.push_async_callback(self._transport.aclose)
         await self._resources.enter_async_context(self._policy.following())
         self._resources.enter_context(observing(self.dispatcher.budget))
+        self.dispatcher.start()
 
     async def aclose(self, publish_the_rest: Callable[[], None] = lambda: None) -> int:
         """`publish_the_rest` is called before the drain, and again whenever it is about to end."""

@@ -1,6 +1,6 @@
 """Every bound on a callback.
 
-Invariant: each default is also the most that an operator may set, except for `concurrency`.
+Invariant: each default is also the most that an operator may set, except for `concurrency` and `outage_seconds`.
 """
 
 from typing import Any
@@ -19,6 +19,8 @@ MAX_RESPONSE_BYTES = 32 * KIB  # all that is accepted from a receiver for one re
 MAX_FINAL_BYTES = 256 * MIB  # ends and interruptions may overrun `queue_bytes` up to here
 IDLE_TASKS = 32_768  # tasks with nothing waiting whose state, such as sequence numbers, is remembered
 DRAIN_SECONDS = 20.0
+STORED_EVENTS = 100_000  # for one callback, in a durable outbox, unless `queue_events` is set
+STORED_BYTES = 256 * MIB  # the same
 
 
 def _at_most(default: float) -> Any:
@@ -40,6 +42,8 @@ class Limits(Section):
     """The longest wait before the second attempt. The third waits up to three times as long."""
     retry_after_seconds: float = _at_most(10)
     """The longest wait that a receiver may ask for."""
+    outage_seconds: float = Field(default=600, gt=0, le=24 * 3600)
+    """With a durable outbox: the wait before the last attempt, and so the receiver's outage that an event outlives."""
     payload_bytes: int = _at_most(10 * MIB)
     queue_events: int = _at_most(1024)
     """Events waiting for one callback."""

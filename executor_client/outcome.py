@@ -35,6 +35,8 @@ class Outcome(StrEnum):
     PAYLOAD_TOO_LARGE = "payload_too_large"
     OVERFLOW = "overflow"
     SHUTDOWN = "shutdown"
+    INTERRUPTED = "interrupted"
+    SUPERSEDED = "superseded"
     STORE_UNAVAILABLE = "store_unavailable"
     INTERNAL_ERROR = "internal_error"
 

@@ -7,10 +7,10 @@ is logged. Ids are logged escaped, since clients choose them.
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from opentelemetry import metrics
 
@@ -19,6 +19,7 @@ from executor_client.outcome import Outcome
 
 logger = logging.getLogger("executor_client")
 
+T = TypeVar("T")
 Stage = Literal["registration", "retry", "delivery"]
 
 
@@ -52,8 +53,13 @@ class Queues(Protocol):
     total: int
 
 
+class StoredQueues(Protocol):
+    depth: int
+
+
 # OpenTelemetry keeps only the first callback for a gauge's name, so one callback sums all the clients of the process.
 _observed: set[Queues] = set()
+_observed_outboxes: set[StoredQueues] = set()
 
 
 def _events_waiting(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
@@ -64,13 +70,26 @@ def _bytes_waiting(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
     return [metrics.Observation(sum(queues.total for queues in tuple(_observed)))]
 
 
+def _events_stored(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    depths = [outbox.depth for outbox in tuple(_observed_outboxes)]
+    return [metrics.Observation(max(depths))] if depths else []
+
+
+def observing(queues: Queues) -> AbstractContextManager[None]:
+    return _member(_observed, queues)
+
+
+def observing_outbox(outbox: StoredQueues) -> AbstractContextManager[None]:
+    return _member(_observed_outboxes, outbox)
+
+
 @contextmanager
-def observing(queues: Queues) -> Iterator[None]:
-    _observed.add(queues)
+def _member(members: set[T], member: T) -> Iterator[None]:
+    members.add(member)
     try:
         yield
     finally:
-        _observed.discard(queues)
+        members.discard(member)
 
 
 class Reporter:
@@ -90,6 +109,9 @@ class Reporter:
         )
         meter.create_observable_gauge("a2a.callback.queue.depth", [_events_waiting], "{event}", "Events that wait")
         meter.create_observable_gauge("a2a.callback.queue.size", [_bytes_waiting], "By", "Memory that they take")
+        meter.create_observable_gauge(
+            "a2a.callback.outbox.depth", [_events_stored], "{event}", "Events in the database"
+        )
 
     def delay(self, seconds: float) -> None:
         self._delay.record(seconds)

@@ -17,6 +17,7 @@ from executor_client.a2a.redaction import redacting
 from executor_client.a2a.saves import watching
 from executor_client.a2a.sender import Sender
 from executor_client.a2a.snapshots import Snapshots
+from executor_client.delivery.outbox import DurableStore
 from executor_client.engine import Engine
 from executor_client.limits import DRAIN_SECONDS, Limits
 from executor_client.report import Hook, logger
@@ -67,7 +68,9 @@ class PushGuard:
         # Guards that share a task store send to the same callbacks if they have one store, or each a shared one.
         self._sender = Sender(owner_resolver, plugins, "shared" if store and store.shared else id(store or self))
         hooks = PushHooks(plugins, limits.request_seconds)
-        composer = A2AComposer(self._sender, Snapshots(tasks), hooks, limits.payload_bytes)
+        composer = A2AComposer(
+            self._sender, Snapshots(tasks), hooks, limits.payload_bytes, isinstance(store, DurableStore)
+        )
         self._engine = Engine(
             Access(tasks, authorize), composer, policy, limits, store, on_report, drain_seconds, network, signer
         )
@@ -98,12 +101,12 @@ class PushGuard:
         await self.aclose()
 
     async def flush(self) -> None:
-        """Wait until no event is queued."""
+        """Wait until no event is queued, but for those that `SqlStore` keeps for later or for another replica."""
         self._sender.tracker.announce_all()
         await self._engine.dispatcher.flush()
 
     async def aclose(self) -> int:
-        """Deliver for up to `drain_seconds`, then report each event that is left, and return their number."""
+        """Deliver for up to `drain_seconds`, then report each event that is lost, and return their number."""
         self._configs.is_open = False
         with self._installed:
             return await self._engine.aclose(lambda: self._sender.tracker.on_closing(self._sender))

@@ -33,6 +33,7 @@ class Sender(PushNotificationSender):
             record.variables = contextvars.copy_context()
         if has_work:
             await asyncio.sleep(0)  # lets deliveries run beside an executor that never yields
+            await self.dispatcher.wait_until_stored(task_id)
             if record.state is not State.ENDED:
                 await self.dispatcher.wait_for_receivers(task_id, patient=record.barrier == record.last_event)
 

@@ -6,27 +6,34 @@ stops as soon as the receiver that holds things up is no longer making progress,
 How soon that is depends on what the bounds would cost. Recoverable events come back from the task store, so their
 publisher gives up at the first sign of trouble. Other events would be lost, so theirs sits through retries, and gives
 up only when an attempt has timed out or an event has used up its attempts.
+
+With a durable outbox it also waits for each event to be written. If the task has a callback, it sits out the first
+seconds of the database's outage, which covers a restart. After that, events wait in memory and the task goes on.
 """
 
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from executor_client.delivery.backlog import Backlog, Budget
+from executor_client.delivery.backlog import Budget
 from executor_client.delivery.courier import Lane
 from executor_client.delivery.events import CallerId
+from executor_client.delivery.outbox import Outbox
 from executor_client.delivery.slots import SLOW_SECONDS, Slots
 from executor_client.delivery.task import TaskDelivery
 
 _CHECK_SECONDS = 0.1
+_RESTART_SECONDS = 15
 
 
 @dataclass(repr=False)
 class Backpressure:
     budget: Budget
     slots: Slots[Lane]
+    outbox: Outbox
     is_store_down: bool = False
     """As the last call for an inbox found it."""
+    _down_since: float = 0
     _stuck: set[TaskDelivery] = field(default_factory=set)
 
     def on_change(self, task: TaskDelivery) -> None:
@@ -37,6 +44,20 @@ class Backpressure:
         if task.moved:
             task.moved.set()
             task.moved = None
+
+    def on_store_call(self, *, failed: bool) -> None:
+        if failed and not self.is_store_down:
+            self._down_since = asyncio.get_running_loop().time()
+        self.is_store_down = failed
+
+    def is_storing(self, task: TaskDelivery, event_id: int) -> bool:
+        """Whether the event is on its way to a durable outbox, and worth waiting for."""
+        if not task.needs_store or next(iter(task.inbox.events), event_id + 1) > event_id:
+            return False
+        if not self.is_store_down:
+            return True
+        is_awaited = bool(task.callbacks or task.was_registered)
+        return is_awaited and asyncio.get_running_loop().time() - self._down_since < _RESTART_SECONDS
 
     def lacks_room(self, caller: CallerId, size: int, *, kept: bool) -> bool:
         """Whether an event would push out one of this caller's, most of which are on their way out anyway."""
@@ -49,7 +70,12 @@ class Backpressure:
         crowded = [backlog for backlog in task.account.backlogs if self.budget.is_long(backlog, task.inbox)]
         if self.budget.is_heavy(task.account):
             crowded.append(max(task.account.backlogs, key=lambda backlog: len(backlog.events)))
-        return bool(crowded) and any(self._is_moving(task, backlog, patient) for backlog in crowded)
+        lanes = [task.lanes.get(backlog.key) for backlog in crowded if backlog is not task.inbox]
+        if self.outbox.is_durable:
+            lanes += [lane for key, lane in task.lanes.items() if self.outbox.is_long(key)]
+        if self.is_store_down:
+            return False
+        return task.inbox in crowded or any(lane and self._is_moving(lane, patient) for lane in lanes)
 
     async def pause(self, task: TaskDelivery | None) -> None:
         """Until something of the task has moved. Others may free memory too, so not for long."""
@@ -60,10 +86,8 @@ class Backpressure:
             async with asyncio.timeout(_CHECK_SECONDS):
                 await moved.wait()
 
-    def _is_moving(self, task: TaskDelivery, backlog: Backlog, patient: bool) -> bool:
-        if self.is_store_down or backlog is task.inbox:
-            return not self.is_store_down
-        if not (lane := task.lanes.get(backlog.key)) or lane.is_stuck:
+    def _is_moving(self, lane: Lane, patient: bool) -> bool:
+        if lane.is_stuck:
             return False
         if patient:
             return True

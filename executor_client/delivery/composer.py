@@ -37,15 +37,22 @@ class Verdict(NamedTuple):
 
 
 class Composer:
+    encoding = "opaque"
+    """Names how its events' bodies are written. It is stored with them, and never changes."""
+
     def wants_latest_only(self, callback: Callback) -> bool:
         """Whether each request tells the receiver everything, so that an event supersedes the one before."""
         return False
+
+    async def pack(self, callback: Callback, events: Sequence[Event]) -> Sequence[Event]:
+        """For a durable outbox: the events with all that another process would need to compose their requests."""
+        return events
 
     async def compose(
         self, callback: Callback, events: Sequence[Event], receiver: Receiver, *, catching_up: bool
     ) -> Parcel:
         """Given only the events of a parcel that it made before, it makes that parcel again."""
-        return Parcel(Contents((events[0].id,)), events[0].body, receiver)
+        return Parcel(Contents((events[0].id,)), None if events[0].is_placeholder else events[0].body, receiver)
 
     async def send(self, callback: Callback, parcel: Parcel, headers: Headers, post: Post) -> Reply:
         """One attempt. It calls `post` at most once, and raises what that raises."""

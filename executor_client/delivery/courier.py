@@ -4,39 +4,41 @@ A callback that is owed something has a Lane, which waits for a slot, takes one 
 reads what is owed, has it composed into a request, makes one attempt and records the result. A receiver is behind when
 its oldest event has waited for a few seconds, or memory is short. The composer is then asked to catch up.
 
-Invariants: a slot is held for a turn and never for a pause. In each turn the callback is read from the store and judged
-again, so a delete or an update on any replica counts from the next attempt. A store outage uses up no attempt. A
-delivery id always names the same contents. Every event that is lost is reported.
+Invariants: a slot is held for a turn and never for a pause. Before each attempt the callback is checked in the store and
+judged again, so a delete or an update on any replica counts from the next attempt. A store outage uses up no attempt.
+A delivery id always names the same contents. Every event that is lost is reported.
 """
 
 import asyncio
 import contextvars
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import cast
 
 from executor_client.current_policy import CurrentPolicy
 from executor_client.delivery import retry
 from executor_client.delivery.checked_urls import CheckedUrls
 from executor_client.delivery.composer import Composer, Parcel
-from executor_client.delivery.events import Event, Kind
+from executor_client.delivery.events import Event, Kind, body_digest
 from executor_client.delivery.line import Claim, TaskUsage
-from executor_client.delivery.outbox import Delivery, Outbox, Owed, Progress
+from executor_client.delivery.outbox import Contents, Delivery, Failure, Outbox, Owed, Progress
 from executor_client.delivery.slots import Slots
 from executor_client.headers import DELIVERY_ID, SEQUENCE, Headers, secret_headers
 from executor_client.limits import Limits
 from executor_client.outcome import AttemptFailed, Outcome
 from executor_client.report import Report, Reporter, Stage, log_bug
 from executor_client.signer import Attempt, Signer
-from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
+from executor_client.store import Callback, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport, Reply
 from netpolicy.core.verdict import CallbackRejected, CallbackUrl
 
 BEHIND_SECONDS = 5
 _BEHIND_SECONDS_WHEN_PRESSED = 1  # when slots are short, or in a drain
 _FEW_EVENTS = 8  # an end that is no further back than this gets a head start
+_LONGEST_PAUSE_SECONDS = 5  # that a lane sits out itself, if the outbox can take over
+_BUG_SECONDS = 60
 
 
 @dataclass(slots=True, eq=False, repr=False, kw_only=True)
@@ -56,13 +58,14 @@ class Lane(Claim):
     """The last attempt failed."""
     is_stuck: bool = False
     """Since the receiver last took something, an attempt has timed out, an event was lost, or the store was down."""
+    has_ended: bool = False
+    """A final event is out."""
 
 
 @dataclass(repr=False)
 class Courier:
     policy: CurrentPolicy
     limits: Limits
-    store: CallbackStore
     outbox: Outbox
     composer: Composer
     transport: PinnedTransport
@@ -106,11 +109,9 @@ class Courier:
         if self._workers:
             await asyncio.wait(self._workers)
 
-    async def abandon(self, key: Key, outcome: Outcome) -> int:
-        """Report all that the callback is owed as lost, and say how many events that is."""
-        owed = await self.outbox.read(key)
-        events = await self.outbox.remove(key)
-        tried = owed.progress.open
+    def abandon(self, key: Key, outcome: Outcome) -> int:
+        """Stop delivering to the callback. Report the events that this loses, and say how many they are."""
+        _, events, (_, tried, _), _ = self.outbox.forget(key)
         for event in events:
             attempts = tried.attempts if tried and event.id in tried.contents.event_ids else 0
             self._report("delivery", outcome, key, event, attempts)
@@ -150,13 +151,14 @@ class Courier:
     async def _turn(self, lane: Lane) -> float:
         """The seconds to pause before the lane's next turn."""
         lane.has_more, lane.request_seconds, lane.pause = False, None, None
+        owed = None
         try:
-            callback = await self.store.get(lane.key)
-            if callback is None:
-                await self.abandon(lane.key, Outcome.DELETED)
+            owed = await self.outbox.read(lane.key)
+            if (callback := owed.callback) is None:
+                self.abandon(lane.key, Outcome.DELETED)
             elif callback.url != lane.url:  # the slot was granted for another host
                 lane.url, lane.host, lane.has_more = callback.url, self._urls.host(callback.url), True
-            elif (owed := await self.outbox.read(lane.key)).events:
+            elif owed.events:
                 return await self._deliver(lane, callback, owed)
         except StoreUnavailable:
             lane.is_stuck = True
@@ -164,37 +166,60 @@ class Courier:
             return retry.pause(self.limits, 1)
         except Exception as error:
             log_bug("a callback's turn", error)
-            with suppress(StoreUnavailable):
-                await self.abandon(lane.key, Outcome.INTERNAL_ERROR)
+            if owed and owed.events and self.outbox.is_durable:
+                self._set_aside(lane, owed)
+            elif not self.outbox.park(lane.key, _BUG_SECONDS):
+                self.abandon(lane.key, Outcome.INTERNAL_ERROR)
         return 0
 
     async def _deliver(self, lane: Lane, callback: Callback, owed: Owed) -> float:
         parcel, delivery = await self._compose(lane, callback, owed)
         if parcel.body is None:
             progress = Progress(owed.progress.deliveries + bool(parcel.left_out), None, parcel.receiver)
-            done = await self._settle(lane, owed, progress, parcel.contents.event_ids)
+            done = self._settle(lane, owed, progress, parcel.contents.event_ids)
             if parcel.left_out:
                 self._report_lost(parcel.left_out, lane.key, done)
             return 0
 
-        progress = Progress(owed.progress.deliveries + (delivery.attempts == 1), delivery, parcel.receiver)
-        await self.outbox.begin(lane.key, progress)
+        deliveries = max(owed.progress.deliveries, delivery.sequence - owed.dropped)
+        if delivery.attempts and (delivery.is_under_way or delivery.attempts >= self.limits.attempts):
+            progress = Progress(deliveries, delivery._replace(is_under_way=False), parcel.receiver)
+            return self._conclude(lane, owed, parcel, progress, Outcome.INTERRUPTED, None)
+
+        delivery = delivery._replace(attempts=delivery.attempts + 1, is_under_way=True)
+        if not await self.outbox.begin(lane.key, Progress(deliveries, delivery, parcel.receiver)):
+            lane.has_more = True
+            return 0
+        started = asyncio.get_running_loop().time()
         category, reply = await self._attempt(lane, callback, parcel, delivery)
-        status = reply.status if reply else None
+        if category is Outcome.DELIVERED:
+            self.outbox.on_success((lane.host, lane.url), started)
         lane.is_failing = category in retry.TRANSIENT
-        lane.is_stuck |= category is Outcome.TIMEOUT and not self.slots.is_taking_back(lane)
-        if lane.is_failing and delivery.attempts < self.limits.attempts:
-            await self._settle(lane, owed, progress, ())
+        was_cut_short = self.slots.is_taking_back(lane)
+        lane.is_stuck |= category is Outcome.TIMEOUT and not was_cut_short
+        has_failed = delivery.has_failed or (lane.is_failing and not was_cut_short)
+        progress = Progress(deliveries, delivery._replace(is_under_way=False, has_failed=has_failed), parcel.receiver)
+        return self._conclude(lane, owed, parcel, progress, category, reply)
+
+    def _conclude(
+        self, lane: Lane, owed: Owed, parcel: Parcel, progress: Progress, category: StrEnum, reply: Reply | None
+    ) -> float:
+        """Record what came of an attempt at `progress.open`, and say how long to pause."""
+        delivery, status = cast(Delivery, progress.open), reply.status if reply else None
+        may_pass = category in retry.TRANSIENT or category is Outcome.INTERRUPTED
+        if may_pass and delivery.attempts < self.limits.attempts:
+            self._settle(lane, owed, progress, ())
             self._report("retry", category, lane.key, _last_of(parcel, owed), delivery.attempts, status)
-            return retry.pause(self.limits, delivery.attempts, reply.retry_after if reply else None)
+            return self._wait(lane, delivery, category, reply.retry_after if reply else None)
 
         verdict = self.composer.conclude(parcel, category, status)
-        unnumbered = category is Outcome.SKIPPED and delivery.attempts == 1
-        progress = Progress(progress.deliveries - unnumbered, None, verdict.receiver)
-        done = await self._settle(lane, owed, progress, () if verdict.send_differently else parcel.contents.event_ids)
+        is_new = progress.deliveries > owed.progress.deliveries
+        progress = Progress(progress.deliveries - (category is Outcome.SKIPPED and is_new), None, verdict.receiver)
         if verdict.send_differently:
+            self._settle(lane, owed, progress, ())
             self._report("retry", category, lane.key, _last_of(parcel, owed), delivery.attempts, status)
         elif category in (Outcome.DELIVERED, Outcome.SKIPPED):
+            done = self._settle(lane, owed, progress, parcel.contents.event_ids)
             lane.moved_at, lane.is_stuck = asyncio.get_running_loop().time(), False
             if parcel.left_out:
                 self._report("delivery", parcel.left_out, lane.key, None)
@@ -204,13 +229,35 @@ class Courier:
                 "delivery", category, lane.key, done[-1] if done else None, delivery.attempts, status, len(done)
             )
         else:
-            lane.is_stuck |= lane.is_failing
+            ids = {*parcel.contents.event_ids, *(parcel.contents.piece or ())[:1]}
+            failure = Failure(delivery, parcel.body or b"", [e for e in owed.events if e.id in ids], category, status)
+            done = self._settle(lane, owed, progress, parcel.contents.event_ids, failure)
+            lane.is_stuck |= may_pass
             self._report_lost(category, lane.key, done, delivery.attempts, status)
         return 0
 
+    def _wait(self, lane: Lane, delivery: Delivery, category: StrEnum, retry_after: bytes | None) -> float:
+        """A long wait is left to the outbox, and ends the lane."""
+        if not self.outbox.is_durable:
+            return retry.pause(self.limits, delivery.attempts, retry_after)
+        seconds = retry.spread_pause(self.limits, delivery, category, retry_after)
+        place = "" if retry_after else lane.host if category in retry.UNREACHABLE else lane.url
+        if seconds > _LONGEST_PAUSE_SECONDS and self.outbox.park(lane.key, seconds, place):
+            lane.has_more = False
+            return 0
+        return seconds
+
+    def _set_aside(self, lane: Lane, owed: Owed) -> None:
+        """Keep the oldest event as a failure, so that what a bug cannot send does not hold up the rest for ever."""
+        (deliveries, _, receiver), oldest = owed.progress, owed.events[0]
+        delivery = _new_delivery(owed, Parcel(Contents((oldest.id,)), None, receiver), catching_up=False)
+        failure = Failure(delivery, b"", [oldest], Outcome.INTERNAL_ERROR, None)
+        progress = Progress(deliveries + 1, None, receiver._replace(has_gaps=True))
+        self._report_lost(failure.category, lane.key, self._settle(lane, owed, progress, [oldest.id], failure))
+
     async def _compose(self, lane: Lane, callback: Callback, owed: Owed) -> tuple[Parcel, Delivery]:
         """The open delivery again if that is still possible, or else a new one."""
-        events, (deliveries, tried, receiver), dropped = owed
+        events, (_, tried, receiver) = owed.events, owed.progress
         catching_up = self._is_behind(lane, events)
         if tried and (ids := set(tried.contents.event_ids)):
             same = [event for event in events if event.id in ids]
@@ -218,8 +265,8 @@ class Courier:
                 events, catching_up = same, tried.catching_up
         parcel = await self.composer.compose(callback, events, receiver, catching_up=catching_up)
         if tried and tried.contents == parcel.contents:
-            return parcel, tried._replace(attempts=tried.attempts + 1)
-        return parcel, Delivery(secrets.token_hex(16), deliveries + dropped + 1, parcel.contents, catching_up, 1)
+            return parcel, tried
+        return parcel, _new_delivery(owed, parcel, catching_up=catching_up)
 
     def _is_behind(self, lane: Lane, events: Sequence[Event]) -> bool:
         if len(events) == 1:
@@ -264,8 +311,11 @@ class Courier:
         finally:
             lane.cut_short, lane.request_started, lane.request_seconds = None, None, clock() - started
 
-    async def _settle(self, lane: Lane, owed: Owed, progress: Progress, ids: Sequence[int]) -> Sequence[Event]:
-        done = await self.outbox.settle(lane.key, progress, ids)
+    def _settle(
+        self, lane: Lane, owed: Owed, progress: Progress, ids: Sequence[int], failure: Failure | None = None
+    ) -> Sequence[Event]:
+        done = self.outbox.settle(lane.key, progress, ids, failure)
+        lane.has_ended |= any(event.final for event in done)
         left = len(owed.events) - sum(event.id <= owed.events[-1].id for event in done)
         if not lane.has_more:  # or else events came during the turn, and brought their own urgency
             lane.urgent = 0 < left <= _FEW_EVENTS and owed.events[-1].is_kept
@@ -296,6 +346,14 @@ class Courier:
         """No event means content that was read from the task store."""
         kind, last = (event.kind, event.final) if event else (Kind.ARTIFACT, False)
         self.report(Report(stage, category, key.task_id, key.config_id, attempts, status, kind, last, events))
+
+
+def _new_delivery(owed: Owed, parcel: Parcel, *, catching_up: bool) -> Delivery:
+    """The very request that an operator resends keeps its id and its number, in case it did arrive."""
+    resent = owed.events[0].resent
+    if resent and parcel.body is not None and resent.body_digest == body_digest(parcel.body):
+        return Delivery(resent.delivery_id, resent.sequence, parcel.contents, catching_up, 0)
+    return Delivery(secrets.token_hex(16), owed.progress.deliveries + owed.dropped + 1, parcel.contents, catching_up, 0)
 
 
 def _last_of(parcel: Parcel, owed: Owed) -> Event | None:

@@ -3,6 +3,7 @@
 Publishing only adds the event to its task's inbox. A reader then asks the store who is registered, and moves the inbox
 to the outbox, where the `courier` takes over. A task that had no callback is asked about at most once a second, unless
 it ends or gets one. Once a task has ended and everything is out, a reader finishes its callbacks in the store.
+A durable outbox may leave a callback to another process, or hand this one a task that it has never seen.
 
 Invariants: publishing does no I/O. A store outage reorders nothing. An event reaches every callback that was registered
 before it. A task is in `_busy` exactly while it has an event waiting, a lane or a call to the store ahead.
@@ -21,7 +22,8 @@ from executor_client.delivery.backpressure import Backpressure
 from executor_client.delivery.composer import Composer
 from executor_client.delivery.courier import Courier, Lane
 from executor_client.delivery.events import CallerId, Event, Kind, placeholder
-from executor_client.delivery.outbox import MemoryOutbox, Outbox
+from executor_client.delivery.memory_outbox import MemoryOutbox
+from executor_client.delivery.outbox import Addition, DurableStore
 from executor_client.delivery.task import Render, TaskDelivery
 from executor_client.limits import IDLE_TASKS, KIB, Limits
 from executor_client.outcome import Outcome
@@ -33,6 +35,7 @@ from executor_client.transport.pinned import PinnedTransport
 _READERS = 128
 _UNWATCHED_SECONDS = 1
 _UNWATCHED_BYTES = 256 * KIB  # an inbox that holds more does not wait out the second
+_LAST_WRITE_SECONDS = 3
 _NOBODY = ("", "")
 
 
@@ -52,19 +55,24 @@ class Dispatcher:
         self._composer = composer
         self._report = report
         self.budget = Budget(limits, self._on_drop)
-        self._outbox: Outbox = MemoryOutbox(lambda key: Backlog(key, self._busy[key.task_id].account, self.budget))
+        if isinstance(store, DurableStore):
+            self._outbox = store.outbox(self, limits, composer.encoding)
+        else:
+            self._outbox = MemoryOutbox(store, self, self._new_backlog)
         self._courier = Courier(
-            policy, limits, store, self._outbox, composer, transport, signer, report, self._is_crowded, self._after_turn
+            policy, limits, self._outbox, composer, transport, signer, report, self._is_crowded, self._after_turn
         )
-        self._backpressure = Backpressure(self.budget, self._courier.slots)
+        self._backpressure = Backpressure(self.budget, self._courier.slots, self._outbox)
         self._busy: dict[str, TaskDelivery] = {}
         self._idle: OrderedDict[str, TaskDelivery] = OrderedDict()
-        self._forgotten: list[Key] = []
         self._for_the_store: deque[TaskDelivery] = deque()
         self._readers: set[asyncio.Task[None]] = set()
         self._readers_running = self._readers_starting = 0
         self._flushes: list[asyncio.Future[None]] = []
         self._is_closed = False
+
+    def start(self) -> None:
+        self._outbox.start()
 
     def publish(
         self,
@@ -75,7 +83,7 @@ class Dispatcher:
     ) -> bool:
         """`payer` is asked whose task it is, if no callback has told yet. True if there is now work to let run."""
         if self._is_closed:
-            self._report_loss(Outcome.SHUTDOWN, Key(task_id, ""), event)
+            self.on_lost(Outcome.SHUTDOWN, Key(task_id, ""), event)
             self._composer.on_idle(task_id)
             return False
         task = self._busy.get(task_id) or self._wake(task_id, payer)
@@ -114,11 +122,33 @@ class Dispatcher:
         """`after_event` is an id from just before a new callback was stored."""
         if not (task := self._busy.get(key.task_id) or self._idle.get(key.task_id)):
             self._rest(task := self._new_task(key.task_id, (key.owner, key.instance)))
-        task.may_have_callbacks = True
+        task.may_have_callbacks = task.was_registered = True
         if after_event and (task.inbox.events or key in task.callbacks):
             task.registered_after = (task.registered_after or {}) | {key: after_event}
         if task.inbox.events:
             self._ask_store(task)
+
+    def on_owed(self, callback: Callback, *, urgent: bool) -> None:
+        if self._is_closed:
+            return
+        key = callback.key
+        task = self._busy.get(key.task_id) or self._wake(key.task_id, lambda: (key.owner, key.instance))
+        if lane := task.lanes.get(key):
+            lane.has_more = True
+            if urgent:
+                self._courier.slots.hasten(lane)
+        else:
+            task.lanes[key] = self._courier.open_lane(callback, task.usage, urgent=urgent)
+
+    def on_lost(self, outcome: Outcome, key: Key, event: Event) -> None:
+        self._report(Report("delivery", outcome, key.task_id, key.config_id, kind=event.kind, last=event.final))
+
+    async def wait_until_stored(self, task_id: str) -> None:
+        """Until what has been published would survive a crash, if the outbox is durable."""
+        if self._outbox.is_durable and (task := self._busy.get(task_id)) and task.inbox.events:
+            last_id = next(reversed(task.inbox.events))
+            while self._backpressure.is_storing(task, last_id) and not self._is_closed:
+                await self._backpressure.pause(task)
 
     async def wait_for_receivers(self, task_id: str, *, patient: bool) -> None:
         while (task := self._busy.get(task_id)) and self._backpressure.holds_back(task, patient=patient):
@@ -134,6 +164,11 @@ class Dispatcher:
             await self._backpressure.pause(task)
 
     async def flush(self) -> None:
+        await self._wait_until_idle()
+        while await self._outbox.flush() or self._busy:
+            await self._wait_until_idle()
+
+    async def _wait_until_idle(self) -> None:
         while self._busy:
             self._flushes.append(flushed := asyncio.get_running_loop().create_future())
             try:
@@ -144,18 +179,31 @@ class Dispatcher:
                 self._flushes.remove(flushed)
 
     async def aclose(self, seconds: float, publish_the_rest: Callable[[], None]) -> int:
-        """Deliver for this long. Report the events that are then left, and return their number."""
+        """Deliver for this long. Report the events that are then lost, and return their number."""
         self._courier.slots.start_draining()
+        self._outbox.start_draining()
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     while self._busy:
                         await self.flush()
                         publish_the_rest()
+            await self._store_the_rest(publish_the_rest)
         finally:
             publish_the_rest()
             left = await self._abandon_all()
         return left
+
+    async def _store_the_rest(self, publish_the_rest: Callable[[], None]) -> None:
+        if self._outbox.is_durable and not self._backpressure.is_store_down:
+            self._courier.slots.close()
+            publish_the_rest()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_WRITE_SECONDS):
+                    for task in [task for task in self._busy.values() if task.inbox.events]:
+                        self._ask_store(task)
+                    for task_id in list(self._busy):
+                        await self.wait_until_stored(task_id)
 
     async def _abandon_all(self) -> int:
         self._is_closed, left = True, 0
@@ -168,15 +216,19 @@ class Dispatcher:
             if task.timer:
                 task.timer.cancel()
             for key in task.lanes:
-                left += await self._courier.abandon(key, Outcome.SHUTDOWN)
+                left += self._courier.abandon(key, Outcome.SHUTDOWN)
             left += self._abandon_inbox(task, Outcome.SHUTDOWN)
             self._retire(task)
         self._idle.clear()
+        await self._outbox.aclose()
         return left
 
     def _new_task(self, task_id: str, caller: CallerId | None) -> TaskDelivery:
         account = Account(caller or _NOBODY)
         return TaskDelivery(task_id, account, Backlog(Key(task_id, ""), account, self.budget))
+
+    def _new_backlog(self, key: Key) -> Backlog:
+        return Backlog(key, self._busy[key.task_id].account, self.budget)
 
     def _wake(self, task_id: str, payer: Callable[[], CallerId | None] | None) -> TaskDelivery:
         task = self._idle.pop(task_id) if task_id in self._idle else self._new_task(task_id, payer() if payer else None)
@@ -186,7 +238,8 @@ class Dispatcher:
     def _rest(self, task: TaskDelivery) -> None:
         self._idle[task.id] = task
         if len(self._idle) > IDLE_TASKS:
-            self._forgotten += self._idle.popitem(last=False)[1].callbacks
+            for key in self._idle.popitem(last=False)[1].callbacks:
+                self._outbox.forget(key)
 
     def _retire(self, task: TaskDelivery) -> None:
         del self._busy[task.id]
@@ -243,21 +296,19 @@ class Dispatcher:
     async def _call_store(self, task: TaskDelivery) -> bool:
         """False if the store is down."""
         try:
-            while self._forgotten:
-                await self._outbox.remove(self._forgotten.pop())
             if task.inbox.events:
                 await self._empty_inbox(task)
             if task.has_ended and not task.inbox.events and not task.lanes:
                 await self._finish(task)
         except StoreUnavailable:
-            self._backpressure.is_store_down = True
+            self._backpressure.on_store_call(failed=True)
             self._report(Report("retry", Outcome.STORE_UNAVAILABLE, task.id, ""))
             return False
         except Exception as error:
             log_bug("a call to the store", error)
             self._abandon_inbox(task, Outcome.INTERNAL_ERROR)
             task.has_ended &= bool(task.lanes)
-        self._backpressure.is_store_down = False
+        self._backpressure.on_store_call(failed=False)
         return True
 
     async def _empty_inbox(self, task: TaskDelivery) -> None:
@@ -273,12 +324,13 @@ class Dispatcher:
         task.next_read = asyncio.get_running_loop().time() + _UNWATCHED_SECONDS
         events = [event for event in task.inbox.events.values() if event.id <= last_id]
         ids = task.inbox.in_use = {event.id: None for event in events}
+        dropped = task.inbox.dropped
         try:
             await self._hand_out(task, events, callbacks)
         finally:
             task.inbox.in_use = ()
         task.inbox.remove(ids)
-        task.inbox.dropped = 0
+        task.inbox.dropped -= dropped
         task.last_content = _last_content(events) or task.last_content
         if task.renders:
             task.renders = {each: render for each, render in task.renders.items() if each not in ids}
@@ -289,17 +341,16 @@ class Dispatcher:
     async def _hand_out(self, task: TaskDelivery, events: list[Event], callbacks: Sequence[Callback]) -> None:
         if task.callbacks and (keys := {callback.key for callback in callbacks}) != set(task.callbacks):
             for deleted in [key for key in task.callbacks if key not in keys and key not in task.lanes]:
-                await self._outbox.remove(deleted)
+                self._outbox.forget(deleted)
                 task.callbacks = tuple(key for key in task.callbacks if key != deleted)
         if callbacks and not task.callbacks:
             self.budget.transfer(task.account, (callbacks[0].key.owner, callbacks[0].key.instance))
         rendered: dict[str, list[tuple[Event, Outcome | None]]] = {}
+        additions, losses = [], []
         for callback in callbacks:
             key, dropped, theirs = callback.key, task.inbox.dropped, []
             first_id = task.registered_after.get(key, 0) if task.registered_after else 0
             is_new = key not in task.callbacks or (first_id and key not in task.lanes)
-            if key not in task.callbacks:
-                task.callbacks += (key,)
             if is_new and (missed := _last_content([e for e in events if e.id < first_id]) or task.last_content):
                 theirs.append(placeholder(missed, asyncio.get_running_loop().time()))
             if callback.version not in rendered:
@@ -307,14 +358,17 @@ class Dispatcher:
             for event, problem in rendered[callback.version]:
                 if problem:
                     dropped += 1
-                    self._report_loss(problem, key, event)
+                    losses.append((problem, key, event))
                 elif event.id > first_id and not (event.maybe_repeated and callback.finished):
                     theirs.append(event)
                 elif event.final:
                     theirs.clear()  # not even a placeholder: its end was told before
-            await self._outbox.add(key, theirs, dropped=dropped, latest_only=self._composer.wants_latest_only(callback))
-            if theirs:
-                self._alert_courier(task, callback, urgent=theirs[-1].is_kept)
+            packed = await self._composer.pack(callback, theirs) if theirs and self._outbox.is_durable else theirs
+            additions.append(Addition(callback, packed, dropped, self._composer.wants_latest_only(callback)))
+        await self._outbox.add(additions)
+        task.callbacks += tuple(callback.key for callback in callbacks if callback.key not in task.callbacks)
+        for loss in losses:
+            self.on_lost(*loss)
 
     def _with_body(self, task: TaskDelivery, event: Event, version: str) -> tuple[Event, Outcome | None]:
         if event.kind is not Kind.OPAQUE:
@@ -328,25 +382,19 @@ class Dispatcher:
                 return event, Outcome.INTERNAL_ERROR
         return event, Outcome.PAYLOAD_TOO_LARGE if event.size > self._limits.payload_bytes else None
 
-    def _alert_courier(self, task: TaskDelivery, callback: Callback, *, urgent: bool) -> None:
-        if lane := task.lanes.get(callback.key):
-            lane.has_more = True
-            if urgent:
-                self._courier.slots.hasten(lane)
-        else:
-            task.lanes[callback.key] = self._courier.open_lane(callback, task.usage, urgent=urgent)
-
     async def _finish(self, task: TaskDelivery) -> None:
         if task.may_have_callbacks:
             await self._store.finish(task.id)
-        if task.inbox.events:
+        if task.inbox.events or task.lanes:
             return  # the task was taken up again meanwhile
         for key in task.callbacks:
-            await self._outbox.remove(key)
+            self._outbox.forget(key)
         task.callbacks, task.last_content, task.has_ended, task.is_finished = (), 0, False, True
 
     def _after_turn(self, lane: Lane) -> None:
         task = self._busy[lane.key.task_id]
+        if lane.has_ended and not task.has_ended:  # another process published the end
+            task.has_ended = task.may_have_callbacks = True
         if not lane.has_more:
             del task.lanes[lane.key]
         self._advance(task)
@@ -364,24 +412,21 @@ class Dispatcher:
 
     def _is_crowded(self, key: Key) -> bool:
         task = self._busy[key.task_id]
-        return self.budget.is_heavy(task.account) or any(
-            backlog.key == key and self.budget.is_long(backlog, task.inbox) for backlog in task.account.backlogs
-        )
+        if self.budget.is_heavy(task.account) or self._outbox.is_long(key):
+            return True
+        return any(backlog.key == key and self.budget.is_long(backlog, task.inbox) for backlog in task.account.backlogs)
 
     def _abandon_inbox(self, task: TaskDelivery, outcome: Outcome) -> int:
         events, task.renders = task.inbox.remove(list(task.inbox.events)), None
         for event in events:
-            self._report_loss(outcome, task.inbox.key, event)
+            self.on_lost(outcome, task.inbox.key, event)
         return len(events)
 
     def _on_drop(self, key: Key, event: Event) -> None:
         task = self._busy[key.task_id]
         if task.renders and event.id not in task.inbox.events:
             task.renders.pop(event.id, None)
-        self._report_loss(Outcome.OVERFLOW, key, event)
-
-    def _report_loss(self, outcome: Outcome, key: Key, event: Event) -> None:
-        self._report(Report("delivery", outcome, key.task_id, key.config_id, kind=event.kind, last=event.final))
+        self.on_lost(Outcome.OVERFLOW, key, event)
 
 
 def _last_content(events: Sequence[Event]) -> int:

@@ -1,5 +1,6 @@
 """An event that waits to be delivered: a plain value with an id."""
 
+import hashlib
 import time
 from collections.abc import Sequence
 from enum import StrEnum
@@ -26,6 +27,15 @@ class Kind(StrEnum):
 _INTERRUPTION = Kind.INTERRUPTION  # an enum's attributes are slow to read
 
 
+class Resent(NamedTuple):
+    """How an event that an operator has queued again was sent the first time."""
+
+    event_id: int
+    delivery_id: str
+    sequence: int
+    body_digest: str
+
+
 class Event(NamedTuple):
     id: int
     """Greater than that of the task's earlier events."""
@@ -41,9 +51,10 @@ class Event(NamedTuple):
     has_content: bool = False
     """It adds artifacts or metadata to the task, which no later event repeats."""
     task: bytes = b""
-    """The whole task after a final event, in case the task store no longer has it when the event's turn comes."""
+    """The whole task right after the event, in case the task store cannot give it when the event's turn comes."""
     maybe_repeated: bool = False
     """A final event that any replica may have sent already. Finished callbacks do not get it."""
+    resent: Resent | None = None
 
     @property
     def is_kept(self) -> bool:
@@ -71,6 +82,10 @@ def new_event_id() -> int:
 
 def placeholder(event_id: int, now: float) -> Event:
     return Event(event_id, Kind.ARTIFACT, b"", 0, now, recoverable=True, has_content=True)
+
+
+def body_digest(body: bytes) -> str:
+    return hashlib.sha256(body).hexdigest()
 
 
 def until_kept(events: Sequence[Event]) -> Sequence[Event]:

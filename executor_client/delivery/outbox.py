@@ -1,20 +1,23 @@
-"""What each callback is still owed: the interface, and the outbox of a single process.
+"""What each callback is still owed.
 
 For each callback an outbox keeps the events as they were published, and a Progress. It keeps no request. One is
 composed from the events when the callback's turn comes, and again for each attempt, so catching up destroys nothing
-until the receiver has accepted it.
+until the receiver has accepted it. `memory_outbox` serves one process. `executor_client.sql.outbox` is durable: it
+outlives the process, and replicas share it.
 
 Invariants: everything in it is a plain value. An attempt is recorded before it is made. Every method is safe to call
-again, and may raise StoreUnavailable.
+again, and `add`, `read` and `begin` may raise StoreUnavailable.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple, Protocol
 
-from executor_client.delivery.backlog import Backlog
 from executor_client.delivery.events import Event
-from executor_client.store import Key
+from executor_client.limits import Limits
+from executor_client.outcome import Outcome
+from executor_client.store import Callback, CallbackStore, Key
 
 
 class Contents(NamedTuple):
@@ -35,6 +38,10 @@ class Delivery(NamedTuple):
     contents: Contents
     catching_up: bool
     attempts: int
+    is_under_way: bool = True
+    """The last attempt has no known result. If a turn finds this, the process that made the attempt has stopped."""
+    has_failed: bool = False
+    """An attempt failed, and not because it was cut short here."""
 
 
 class Receiver(NamedTuple):
@@ -60,81 +67,95 @@ class Progress(NamedTuple):
 
 
 class Owed(NamedTuple):
-    events: Sequence[Event]
-    progress: Progress
-    dropped: int
+    callback: Callback | None
+    """None if it has been deleted."""
+    events: Sequence[Event] = ()
+    """The oldest. A durable outbox may have more."""
+    progress: Progress = Progress()
+    dropped: int = 0
     """How many events were ever dropped. Each uses up a sequence number."""
 
 
+class Addition(NamedTuple):
+    callback: Callback
+    events: Sequence[Event]
+    dropped: int
+    """How many events were lost before these."""
+    latest_only: bool
+    """Each event replaces the one before it, unless that is a kept one."""
+
+
+class Failure(NamedTuple):
+    """A delivery that was given up."""
+
+    delivery: Delivery
+    body: bytes
+    events: Sequence[Event]
+    category: StrEnum
+    status: int | None
+
+
+class Observer(Protocol):
+    def on_owed(self, callback: Callback, *, urgent: bool) -> None:
+        """There is something for this process to deliver."""
+
+    def on_lost(self, outcome: Outcome, key: Key, event: Event) -> None: ...
+
+
 class Outbox(ABC):
-    @abstractmethod
-    async def add(self, key: Key, events: Sequence[Event], *, dropped: int, latest_only: bool) -> None:
-        """Append the events that the receiver does not know from a snapshot. `dropped` more were lost before them.
-
-        With `latest_only`, each replaces the one before it, unless that is a kept one.
-        """
+    is_durable = False
 
     @abstractmethod
-    async def read(self, key: Key) -> Owed: ...
+    async def add(self, additions: Sequence[Addition]) -> None: ...
 
     @abstractmethod
-    async def begin(self, key: Key, progress: Progress) -> None:
-        """An attempt at `progress.open` starts. Its events stay until `settle`."""
+    async def read(self, key: Key) -> Owed:
+        """A turn starts."""
 
     @abstractmethod
-    async def settle(self, key: Key, progress: Progress, done: Sequence[int]) -> Sequence[Event]:
+    async def begin(self, key: Key, progress: Progress) -> bool:
+        """Record an attempt at `progress.open`. False if it must not be made, since what was read no longer holds."""
+
+    @abstractmethod
+    def settle(
+        self, key: Key, progress: Progress, done: Sequence[int], failure: Failure | None = None
+    ) -> Sequence[Event]:
         """Record an attempt's result. Remove and return the `done` events, and those that the receiver now knows."""
 
     @abstractmethod
-    async def remove(self, key: Key) -> Sequence[Event]:
-        """Forget the callback, and return the events that it was still owed."""
+    def forget(self, key: Key) -> Owed:
+        """This process has no more to do with the callback. Return what is lost by that."""
+
+    def park(self, key: Key, seconds: float, until_success_at: str = "") -> bool:
+        """True if the outbox takes over this wait, and will say when it is over."""
+        return False
+
+    def on_success(self, places: Sequence[str], started: float) -> None:
+        """End the waits for one of these hosts or URLs that began before the successful attempt did."""
+        return
+
+    def is_long(self, key: Key) -> bool:
+        """Whether the callback's events, other than those that the Budget counts, are close to their bound."""
+        return False
+
+    def start(self) -> None:
+        return None
+
+    async def flush(self) -> bool:
+        """Record all that has been settled, and tell the observer of whatever is due. False if there was nothing."""
+        return False
+
+    def start_draining(self) -> None:
+        """Take over nothing more from other processes."""
+        return
+
+    async def aclose(self) -> None:
+        return None
 
 
-_NOT_STARTED = Progress()
+class DurableStore(CallbackStore):
+    """A store that also keeps the events that its callbacks are owed."""
 
-
-class MemoryOutbox(Outbox):
-    """No method awaits, which makes each atomic."""
-
-    def __init__(self, new_backlog: Callable[[Key], Backlog]) -> None:
-        self._new_backlog = new_backlog
-        self._backlogs: dict[Key, Backlog] = {}
-        self._progress: dict[Key, Progress] = {}
-
-    async def add(self, key: Key, events: Sequence[Event], *, dropped: int, latest_only: bool) -> None:
-        backlog = self._backlogs.get(key) or self._backlogs.setdefault(key, self._new_backlog(key))
-        backlog.dropped += dropped
-        known = self._progress.get(key, _NOT_STARTED).receiver.knows_through
-        for event in events:
-            if event.id <= known:
-                continue
-            if latest_only and backlog.events:
-                before = backlog.events[next(reversed(backlog.events))]
-                if not before.is_kept and before.id not in backlog.in_use:
-                    backlog.remove([before.id])
-                    event = event._replace(published_at=before.published_at)
-            backlog.add(event)
-
-    async def read(self, key: Key) -> Owed:
-        if not (backlog := self._backlogs.get(key)):
-            return Owed((), _NOT_STARTED, 0)
-        return Owed(tuple(backlog.events.values()), self._progress.get(key, _NOT_STARTED), backlog.dropped)
-
-    async def begin(self, key: Key, progress: Progress) -> None:
-        self._progress[key] = progress
-        self._backlogs[key].in_use = frozenset(progress.open.contents.event_ids if progress.open else ())
-
-    async def settle(self, key: Key, progress: Progress, done: Sequence[int]) -> Sequence[Event]:
-        self._progress[key] = progress
-        backlog = self._backlogs[key]
-        backlog.in_use = ()
-        removed = backlog.remove(done)
-        known = progress.receiver.knows_through
-        if backlog.events and next(iter(backlog.events)) <= known:
-            removed += backlog.remove([event_id for event_id in backlog.events if event_id <= known])
-        return removed
-
-    async def remove(self, key: Key) -> Sequence[Event]:
-        self._progress.pop(key, None)
-        backlog = self._backlogs.pop(key, None)
-        return backlog.remove(list(backlog.events)) if backlog else ()
+    @abstractmethod
+    def outbox(self, observer: Observer, limits: Limits, encoding: str) -> Outbox:
+        """It delivers only events that were added under the same `encoding`."""

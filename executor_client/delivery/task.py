@@ -32,6 +32,8 @@ class TaskDelivery:
     has_ended: bool = False
     """Its callbacks are to be finished once everything is out."""
     is_finished: bool = False
+    was_registered: bool = False
+    """It was given a callback in this process."""
     may_have_callbacks: bool = True
     next_read: float = 0
     """Before this time, the store is not asked again about a task that had no callback."""

@@ -1,9 +1,10 @@
-"""A callback store that outlives its process: SQLite for one, PostgreSQL for replicas."""
+"""A store for callbacks and their events that outlives its process: SQLite for one, PostgreSQL for replicas."""
 
 from netpolicy.extras import needs_extra
 
 with needs_extra("sql"):
     from executor_client.sql.errors import StoreMisconfigured
+    from executor_client.sql.outbox.failures import FailedDelivery
     from executor_client.sql.store import SqlStore
 
-__all__ = ["SqlStore", "StoreMisconfigured"]
+__all__ = ["FailedDelivery", "SqlStore", "StoreMisconfigured"]

@@ -22,7 +22,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 import asyncpg  # type: ignore[import-untyped]
-from sqlalchemy import BigInteger, CursorResult, Executable, cast, func, select
+from sqlalchemy import BigInteger, CursorResult, Executable, cast, extract, func, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -36,18 +36,33 @@ T = TypeVar("T")
 Work = Callable[[AsyncConnection], Awaitable[T]]
 
 DEADLINE = 5.0
+NOW = extract("epoch", func.now())
 
 
 class Database:
     def __init__(self, url: str) -> None:
         self._engine = create_engine(url)
+        self.is_postgresql = self._engine.dialect.name == "postgresql"
         self._calls: set[asyncio.Task[Any]] = set()
         self._logged: set[str] = set()
         self._last_answer = 0.0
         self._make_queues()
 
     async def execute(self, statement: Executable, **values: object) -> CursorResult[Any]:
-        return await self._call(lambda connection: connection.execute(statement, values), nullcontext())
+        return await self.run(lambda connection: connection.execute(statement, values))
+
+    async def run(self, work: Work[T]) -> T:
+        """On PostgreSQL, each of its statements commits by itself."""
+        return await self._call(work, nullcontext())
+
+    async def transaction(self, work: Work[T]) -> T:
+        """For work that locks its own rows. It does not queue behind `exclusively`."""
+
+        async def begun(connection: AsyncConnection) -> T:
+            await _lock(connection, None)
+            return await work(connection)
+
+        return await self.run(begun)
 
     async def exclusively(self, digest: bytes, work: Work[T], *, patience: int = 1) -> T:
         """In one transaction, while no process runs other work under this digest. `patience` counts deadlines."""
@@ -76,7 +91,7 @@ class Database:
         self._make_queues()  # it may be opened again, on another event loop
 
     def _make_queues(self) -> None:
-        connections = 1 if self._engine.dialect.name == "sqlite" else CONNECTIONS
+        connections = CONNECTIONS if self.is_postgresql else 1
         self._connections = asyncio.Semaphore(connections)
         # Transactions queue here first, so that a burst of them does not stand in the way of single statements.
         self._transactions = asyncio.Semaphore(max(1, connections - 1))
@@ -129,7 +144,7 @@ class Database:
             log.error("the callback store is unavailable: %s", result.cause)
 
 
-async def _lock(connection: AsyncConnection, digest: bytes) -> None:
+async def _lock(connection: AsyncConnection, digest: bytes | None) -> None:
     if connection.dialect.name == "sqlite":
         await connection.exec_driver_sql("BEGIN IMMEDIATE")
         return
@@ -137,8 +152,8 @@ async def _lock(connection: AsyncConnection, digest: bytes) -> None:
     await connection.execution_options(isolation_level="READ COMMITTED")
     # A replica that freezes or is cut off must not keep the lock.
     lease = func.set_config("idle_in_transaction_session_timeout", f"{DEADLINE}s", True)
-    lock = func.pg_advisory_xact_lock(cast(int.from_bytes(digest[:8], signed=True), BigInteger))
-    await connection.execute(select(lease, lock))
+    locks = [func.pg_advisory_xact_lock(cast(int.from_bytes(digest[:8], signed=True), BigInteger))] if digest else []
+    await connection.execute(select(lease, *locks))
 
 
 async def _within(seconds: float, work: Awaitable[T]) -> T | GuardError:

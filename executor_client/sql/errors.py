@@ -18,3 +18,7 @@ class Outage(StoreUnavailable):
 
 class Unreadable(StoreUnavailable):
     """One row cannot be decrypted. It is kept as it is, since the right key may yet be supplied."""
+
+
+class Altered(Unreadable):
+    """Its key is there, so nothing will ever open it."""

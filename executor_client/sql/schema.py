@@ -1,6 +1,6 @@
-"""The table as it is today, and the way there from any earlier version.
+"""The callbacks' table as it is today, and the way to today's tables from any earlier version.
 
-Invariants: the version is kept in a table of our own, and none of Alembic's global state is used, so an application's
+Invariants: versions are kept in tables of our own, and none of Alembic's global state is used, so an application's
 own migrations are undisturbed. A schema that this version does not know is left untouched.
 """
 
@@ -14,6 +14,7 @@ from sqlalchemy import Column, Connection, Double, LargeBinary, MetaData, Table,
 from executor_client.sql.errors import StoreMisconfigured
 
 VERSION_TABLE = "callback_guard_version"
+OUTBOX_VERSION_TABLE = "callback_guard_outbox_version"
 
 callbacks = Table(
     "callback_guard_callbacks",
@@ -31,8 +32,13 @@ callbacks = Table(
 def migrate(connection: Connection) -> None:
     """The caller holds a lock and a transaction, so this happens once, and whole or not at all."""
     here = Path(__file__).parent
-    scripts = ScriptDirectory(here, version_locations=[here / "migrations"])
-    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+    _migrate(connection, here, VERSION_TABLE)
+    _migrate(connection, here / "outbox", OUTBOX_VERSION_TABLE)
+
+
+def _migrate(connection: Connection, package: Path, version_table: str) -> None:
+    scripts = ScriptDirectory(package, version_locations=[package / "migrations"])
+    context = MigrationContext.configure(connection, opts={"version_table": version_table})
     found, latest = context.get_current_revision(), scripts.get_current_head()
     if found == latest:
         return

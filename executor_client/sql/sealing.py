@@ -1,4 +1,4 @@
-"""Turns a callback into what the database may see, and back.
+"""Turns a callback or an event into what the database may see, and back.
 
 Invariants: only digests and ciphertext leave this file, so no statement, driver log or database error can hold a URL,
 a credential or an id. A ciphertext opens only in the row that it was made for. The first key seals; every key opens.
@@ -8,6 +8,7 @@ This is a stored format. Whatever it has written must open in every later versio
 
 import base64
 import hashlib
+import hmac
 import json
 import os
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from executor_client.sql.errors import StoreMisconfigured, Unreadable
+from executor_client.sql.errors import Altered, StoreMisconfigured, Unreadable
 from executor_client.store import Callback, Key
 
 _FORMAT = b"a2a-callback-guard/1"
@@ -48,23 +49,33 @@ class Keyring:
         secrets = [_decode(text, position) for position, text in enumerate(texts, 1)]
         self._ciphers = {hashlib.sha256(_FORMAT + secret).hexdigest()[:16]: AESGCM(secret) for secret in secrets}
         self.ids = tuple(self._ciphers)
+        self._digest_key = hmac.digest(secrets[0], _FORMAT + b"digest", "sha256")
 
     def seal(self, callback: Callback) -> Sealed:
-        row, task, nonce = row_id(callback.key), task_digest(callback.key.task_id), os.urandom(_NONCE_BYTES)
+        row, task = row_id(callback.key), task_digest(callback.key.task_id)
         plaintext = _to_json({"key": callback.key} | {name: getattr(callback, name) for name in _FIELDS})
-        ciphertext = self._ciphers[self.ids[0]].encrypt(nonce, plaintext, _FORMAT + row + task)
-        return Sealed(row, task, self.ids[0], nonce + ciphertext)
+        return Sealed(row, task, *self.encrypt(plaintext, row + task))
 
     def open(self, sealed: Sealed, *, finished: bool = False) -> Callback:
-        if sealed.key_id not in self._ciphers:
-            raise Unreadable(f"a stored callback needs the encryption key {sealed.key_id!r}, which is not among `keys`")
-        nonce, ciphertext = sealed.ciphertext[:_NONCE_BYTES], sealed.ciphertext[_NONCE_BYTES:]
-        try:
-            plaintext = self._ciphers[sealed.key_id].decrypt(nonce, ciphertext, _FORMAT + sealed.id + sealed.task)
-        except (InvalidTag, ValueError):  # the latter for one too short to hold a nonce
-            raise Unreadable("a stored callback was altered, or copied from another row") from None
-        fields = json.loads(plaintext)
+        fields = json.loads(self.decrypt(sealed.key_id, sealed.ciphertext, sealed.id + sealed.task, "callback"))
         return Callback(Key(*fields["key"]), **{name: fields[name] for name in _FIELDS}, finished=finished)
+
+    def encrypt(self, plaintext: bytes, place: bytes) -> tuple[str, bytes]:
+        """The key's id, and a ciphertext that opens only with the same `place`."""
+        nonce = os.urandom(_NONCE_BYTES)
+        return self.ids[0], nonce + self._ciphers[self.ids[0]].encrypt(nonce, plaintext, _FORMAT + place)
+
+    def decrypt(self, key_id: str, ciphertext: bytes, place: bytes, what: str = "event") -> bytes:
+        if key_id not in self._ciphers:
+            raise Unreadable(f"a stored {what} needs the encryption key {key_id!r}, which is not among `keys`")
+        try:
+            return self._ciphers[key_id].decrypt(ciphertext[:_NONCE_BYTES], ciphertext[_NONCE_BYTES:], _FORMAT + place)
+        except (InvalidTag, ValueError):  # the latter for one too short to hold a nonce
+            raise Altered(f"a stored {what} was altered, or copied from another row") from None
+
+    def digest(self, *texts: str) -> str:
+        """For what could be guessed from a plain digest, such as a hostname. It changes with the first key."""
+        return hmac.digest(self._digest_key, _to_json(texts), "sha256")[:12].hex()
 
 
 def _to_json(value: object) -> bytes:

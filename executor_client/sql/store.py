@@ -1,4 +1,4 @@
-"""Callbacks in a database that replicas share.
+"""Callbacks, and the events that they are owed, in a database that replicas share.
 
 Invariants: nothing is cached, so what one replica writes holds on all once the call returns, and is committed by then.
 The cap is counted under a lock on the task. A row that cannot be decrypted is reported, harms no other, and is kept.
@@ -6,24 +6,28 @@ The cap is counted under a lock on the task. A row that cannot be decrypted is r
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self
 
-from sqlalchemy import ColumnElement, Row, and_, delete, extract, func, insert, select, update
+from sqlalchemy import ColumnElement, Row, and_, delete, func, insert, select, update
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from executor_client.delivery.outbox import DurableStore, Observer, Outbox
+from executor_client.limits import MIB, Limits
 from executor_client.sql.batches import BATCH, DIGESTS, Batches
-from executor_client.sql.database import Database
+from executor_client.sql.database import NOW, Database
 from executor_client.sql.errors import Outage, StoreMisconfigured, Unreadable
+from executor_client.sql.outbox import failures, upkeep
+from executor_client.sql.outbox.failures import FailedDelivery
+from executor_client.sql.outbox.outbox import SqlOutbox
 from executor_client.sql.schema import VERSION_TABLE, callbacks, migrate
 from executor_client.sql.sealing import Keyring, Sealed, row_id, task_digest
-from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable, is_lifetime, log_expired
+from executor_client.store import Callback, Key, StoreUnavailable, is_lifetime, log_expired
 
 log = logging.getLogger("executor_client.sql")
 
-_NOW = extract("epoch", func.now())
 # The sum keeps planners off this column's index, in which they would walk every running task's rows to find one's.
 _UNFINISHED = (callbacks.c.finished_at + 0).is_(None)
 _GET = select(callbacks, callbacks.c.id.label("digest")).where(callbacks.c.id.in_(DIGESTS))
@@ -34,18 +38,20 @@ _DELETE = delete(callbacks).where(callbacks.c.id.in_(_LOCKED.where(callbacks.c.i
 _FINISH = (
     update(callbacks)
     .where(callbacks.c.id.in_(_LOCKED.where(callbacks.c.task.in_(DIGESTS), _UNFINISHED)))
-    .values(finished_at=_NOW)
+    .values(finished_at=NOW)
 )
 # Skipping locked rows lets every replica prune at once.
 _UNLOCKED = select(callbacks.c.id).limit(BATCH).with_for_update(skip_locked=True)
 
 
-class SqlStore(CallbackStore):
+class SqlStore(DurableStore):
     """Entering it creates or upgrades its tables, and starts pruning.
 
     `keys` are 32 bytes each in base64, as a list or as one text with commas. The first encrypts, and all decrypt.
     `keep_finished` is how long a finished task's callbacks stay for the events that other replicas have queued.
     `expire_after` is how long a callback outlives its last registration if its task does not end: by default, for ever.
+    `keep_failures` and `failure_bytes` bound the deliveries that are kept after they were given up.
+    `agent` sets apart agents that share a database and its keys, so that none delivers another's events.
     """
 
     shared = True
@@ -57,42 +63,52 @@ class SqlStore(CallbackStore):
         keys: str | Sequence[str],
         keep_finished: timedelta = timedelta(hours=1),
         expire_after: timedelta | None = None,
+        keep_failures: timedelta = timedelta(days=7),
+        failure_bytes: int = 256 * MIB,
+        agent: str = "",
     ) -> None:
-        if not is_lifetime(keep_finished):
-            raise StoreMisconfigured("keep_finished must be a timedelta of at least one second")
+        for name, value in (("keep_finished", keep_finished), ("keep_failures", keep_failures)):
+            if not is_lifetime(value):
+                raise StoreMisconfigured(f"{name} must be a timedelta of at least one second")
+        if not isinstance(failure_bytes, int) or not 0 <= failure_bytes < 2**63:
+            raise StoreMisconfigured("failure_bytes must be a whole number of bytes, or 0 to keep no failure")
+        if not isinstance(agent, str):
+            raise StoreMisconfigured("agent must be text")
         if expire_after is not None and not is_lifetime(expire_after):
             raise StoreMisconfigured("expire_after must be a timedelta of at least one second, or None")
         self._keyring = Keyring(keys)
         self._database = Database(url)
         self._keep_seconds = keep_finished.total_seconds()
         self._expiry_seconds = expire_after.total_seconds() if expire_after else None
+        self._failure_seconds, self._failure_bytes = keep_failures.total_seconds(), failure_bytes
+        self._agent = agent
         self._batches = [Batches(self._database, statement) for statement in (_GET, _LIST, _DELETE, _FINISH)]
         self._get, self._list, self._delete, self._finish = self._batches
 
     async def __aenter__(self) -> Self:
-        try:
-            await self._database.exclusively(task_digest(VERSION_TABLE), lambda c: c.run_sync(migrate), patience=6)
-            await self._report_missing_keys()
-        except BaseException as error:
-            await self._database.close()
-            if isinstance(error, Outage):
-                raise StoreUnavailable(f"cannot open the callback store: {error.cause}") from None
-            raise
+        await self._connect()
         self._pruner = asyncio.create_task(self._prune_forever())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._pruner.cancel()
         await asyncio.wait([self._pruner])
-        for batches in self._batches:
-            await batches.aclose()
-        await self._database.close()
+        await self._disconnect()
+
+    @asynccontextmanager
+    async def without_upkeep(self) -> AsyncIterator[Self]:
+        """Open it for an operator's script, which must not prune by other settings than the agent's."""
+        await self._connect()
+        try:
+            yield self
+        finally:
+            await self._disconnect()
 
     async def put(self, callback: Callback, limit: int) -> bool:
         sealed = self._keyring.seal(callback)
         counted = select(func.count()).where(callbacks.c.task == sealed.task, _UNFINISHED)
         this = callbacks.c.id == sealed.id
-        values = sealed._asdict() | {"registered_at": _NOW}
+        values = sealed._asdict() | {"registered_at": NOW}
 
         async def write(connection: AsyncConnection) -> bool:
             if (await connection.execute(update(callbacks).where(this, _UNFINISHED).values(values))).rowcount:
@@ -124,27 +140,57 @@ class SqlStore(CallbackStore):
     async def finish(self, task_id: str) -> None:
         await self._finish(task_digest(task_id))
 
+    def outbox(self, observer: Observer, limits: Limits, encoding: str) -> Outbox:
+        sender = task_digest(f"{encoding}/{self._agent}").hex()[:16]
+        return SqlOutbox(self._database, self._keyring, sender, observer, limits)
+
+    def failures(self, task_id: str | None = None) -> AsyncIterator[FailedDelivery]:
+        """The deliveries that were given up, oldest first."""
+        return failures.listed(self._database, self._keyring, None if task_id is None else task_digest(task_id))
+
+    async def resend(self, delivery_ids: Collection[str]) -> Sequence[str]:
+        """Queue these failures again, with three new attempts each. Return the ids of those that were still there."""
+        ids = [delivery_ids] if isinstance(delivery_ids, str) else delivery_ids
+        return await failures.resend(self._database, self._keyring, [each for each in ids if each.isalnum()])
+
     async def reencrypt(self) -> int:
-        """Move every callback to the first key, and say how many moved. Safe beside running replicas, and to repeat.
+        """Move everything to the first key, and say how many callbacks moved. Safe beside replicas, and to repeat.
 
         If it returns, no row needs another key. If some cannot be decrypted, it moves the rest and then raises.
         """
         stale = select(callbacks).where(callbacks.c.key_id != self._keyring.ids[0]).order_by(callbacks.c.id)
-        moved, after, failures = 0, b"", []
+        moved, after, problems = 0, b"", []
         while rows := (await self._database.execute(stale.where(callbacks.c.id > after).limit(BATCH))).all():
             after = rows[-1].id
             for row in rows:
                 try:
                     sealed = self._keyring.seal(self._open(row))
                 except Unreadable as error:
-                    failures.append(str(error))
+                    problems.append(str(error))
                     continue
                 # Unless a client has replaced or deleted it meanwhile.
                 unchanged = update(callbacks).where(callbacks.c.id == row.id, callbacks.c.ciphertext == row.ciphertext)
                 moved += (await self._database.execute(unchanged.values(sealed._asdict()))).rowcount
-        if failures:
-            raise StoreMisconfigured(f"{len(failures)} callbacks were not re-encrypted: {failures[0]}")
+        of_events = await upkeep.reencrypt(self._database, self._keyring)
+        for what, reasons in (("callbacks", problems), ("events", of_events)):
+            if reasons:
+                raise StoreMisconfigured(f"{len(reasons)} {what} were not re-encrypted: {reasons[0]}")
         return moved
+
+    async def _connect(self) -> None:
+        try:
+            await self._database.exclusively(task_digest(VERSION_TABLE), lambda c: c.run_sync(migrate), patience=6)
+            await self._report_missing_keys()
+        except BaseException as error:
+            await self._database.close()
+            if isinstance(error, Outage):
+                raise StoreUnavailable(f"cannot open the callback store: {error.cause}") from None
+            raise
+
+    async def _disconnect(self) -> None:
+        for batches in self._batches:
+            await batches.aclose()
+        await self._database.close()
 
     def _open(self, row: Row[Any]) -> Callback:
         sealed = Sealed(row.id, row.task, row.key_id, row.ciphertext)
@@ -158,15 +204,18 @@ class SqlStore(CallbackStore):
     async def _prune_forever(self) -> None:
         while True:
             with suppress(Outage):  # it is logged, and the next round catches up
-                while await self._prune(callbacks.c.finished_at < _NOW - self._keep_seconds):
+                await failures.prune(self._database, self._failure_seconds, self._failure_bytes)
+                ended = callbacks.c.finished_at < NOW - self._keep_seconds
+                while await self._prune(and_(ended, ~upkeep.IS_OWED_SOMETHING)):
                     pass
                 if self._expiry_seconds:
                     await self._expire(self._expiry_seconds)
-            await asyncio.sleep(min(self._keep_seconds, self._expiry_seconds or 60, 60))
+                await upkeep.prune_queues(self._database)
+            await asyncio.sleep(min(self._keep_seconds, self._failure_seconds, self._expiry_seconds or 60, 60))
 
     async def _expire(self, seconds: float) -> None:
         """In one pass along the ids. An index on the age would be a new schema, which earlier releases refuse."""
-        expired = and_(callbacks.c.registered_at < _NOW - seconds, _UNFINISHED)
+        expired = and_(callbacks.c.registered_at < NOW - seconds, _UNFINISHED)
         batch = select(callbacks.c.id).where(expired).order_by(callbacks.c.id).limit(BATCH)
         removed, after = 0, b""
         while ids := (await self._database.execute(batch.where(callbacks.c.id > after))).scalars().all():

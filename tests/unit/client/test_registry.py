@@ -139,7 +139,7 @@ async def test_an_outage_is_a_clear_error(rig, call):
     assert rig.outcomes("registration") == [Outcome.STORE_UNAVAILABLE]
 
 
-@pytest.mark.parametrize("name", sorted(Limits.model_fields.keys() - {"concurrency"}))
+@pytest.mark.parametrize("name", sorted(Limits.model_fields.keys() - {"concurrency", "outage_seconds"}))
 def test_a_limit_can_be_tightened_and_not_loosened(name):
     assert getattr(Limits(**{name: 1}), name) == 1
     for value in (getattr(Limits(), name) + 1, 0, float("nan")):

@@ -1,0 +1,59 @@
+"""List and resend the deliveries that were given up. The database and its keys come from the environment."""
+
+import argparse
+import asyncio
+import json
+import os
+import signal
+import sys
+from dataclasses import asdict
+
+from executor_client.sql import SqlStore
+from netpolicy.core.errors import GuardError
+
+_VARIABLES = "CALLBACK_DATABASE_URL", "CALLBACK_KEYS"
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m executor_client.sql", description=f"{__doc__} Set {' and '.join(_VARIABLES)}."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    listing = commands.add_parser("list", help="print one line of JSON for each, oldest first")
+    listing.add_argument("--task", metavar="ID", help="only this task's")
+    resending = commands.add_parser("resend", help="queue some again, for the running agent to deliver")
+    which = resending.add_mutually_exclusive_group(required=True)
+    which.add_argument("ids", nargs="*", default=[], metavar="DELIVERY_ID")
+    which.add_argument("--task", metavar="ID", help="all of this task's")
+    which.add_argument("--all", action="store_true")
+    arguments = parser.parse_args()
+    if missing := [name for name in _VARIABLES if not os.environ.get(name)]:
+        parser.error(f"set {' and '.join(missing)}, as for the agent")
+    return arguments
+
+
+async def _run(arguments: argparse.Namespace) -> int:
+    url, keys = (os.environ[name] for name in _VARIABLES)
+    async with SqlStore(url, keys=keys).without_upkeep() as store:
+        if arguments.command == "list":
+            async for failure in store.failures(arguments.task):
+                print(json.dumps(asdict(failure) | {"failed_at": failure.failed_at.isoformat(timespec="seconds")}))
+            return 0
+        wanted = arguments.ids or [failure.delivery_id async for failure in store.failures(arguments.task)]
+        queued = await store.resend(wanted)
+    print(f"{len(queued)} queued again")
+    for missing in (unknown := sorted({*wanted} - {*queued})):
+        print(
+            f"{missing!a} is not among the failures: it was resent, it expired, or its callback is gone",
+            file=sys.stderr,
+        )
+    return 1 if unknown else 0
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `list | head`
+    try:
+        sys.exit(asyncio.run(_run(_arguments())))
+    except GuardError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

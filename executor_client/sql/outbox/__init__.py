@@ -1,0 +1,1 @@
+"""The events that callbacks are owed, in the database. Start with `outbox`."""

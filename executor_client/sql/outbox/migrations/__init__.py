@@ -1,0 +1,1 @@
+"""The outbox's revisions. They are versioned apart, so that a release without an outbox still opens its own table."""

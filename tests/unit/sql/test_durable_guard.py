@@ -1,0 +1,157 @@
+"""PushGuard on SqlStore: a replica that has never seen a task, and has no task store to ask, finishes its deliveries."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+
+from executor_client import Limits
+from executor_client.sql import SqlStore
+from tests.unit.client.workload import VERSIONS, Agent, Receiver, artifact, chunks, knowledge, status
+from tests.unit.sql.outbox_contract import WithReplicas, failures_of, rows
+from tests.unit.sql.replicas import cut_off
+from tests.unit.sql.sql_contract import OLD, until
+
+DONE = status("COMPLETED")
+ASKS = status("INPUT_REQUIRED", "which?")
+
+
+def down(request):
+    return 503
+
+
+def up(request):
+    return None
+
+
+class TestDurableGuard(WithReplicas):
+    @pytest.fixture
+    def url(self, tmp_path):
+        return f"sqlite:///{tmp_path}/callbacks.db"
+
+    @pytest.fixture
+    def start(self, world):
+        receivers, dns = {}, {}
+
+        async def start(tasks=None, **limits):
+            agent = Agent(tasks, store=SqlStore(world.url, keys=OLD), limits=Limits(**limits), drain_seconds=0)
+            agent.receivers, agent.internet.dns = receivers, dns
+            return await world.enter_async_context(agent)
+
+        return start
+
+    async def recover(self, world, start, agent, receiver):
+        await agent.flush()
+        await world.crash(agent)
+        receiver.refuses = up
+        await world.pass_time(600)
+        await (survivor := await start()).flush()
+        return survivor
+
+    @pytest.mark.parametrize("version", VERSIONS)
+    @pytest.mark.parametrize("end", [[DONE], [ASKS], [RuntimeError("the executor failed")], []])
+    async def test_all_that_was_taken_arrives_after_a_crash(self, world, start, version, end):
+        agent, receiver = await start(), Receiver(refuses=down)
+        script = [status("WORKING", step=1), *chunks(5), artifact("b", "x"), *end]
+        with contextlib.suppress(RuntimeError):
+            await agent.run(script, receiver, version)
+        task_id = agent.reports[0].task_id
+        expected = await agent.stored(task_id)
+        survivor = await self.recover(world, start, agent, receiver)
+        assert knowledge(receiver.task) == expected
+        assert receiver.numbers == sorted(receiver.numbers)
+        assert survivor.losses() == []
+
+    async def test_a_push_returns_only_once_its_event_is_stored(self, start, url):
+        agent, receiver, seen = await start(), Receiver(refuses=down), []
+        push = agent.sender.send_notification
+
+        async def counting(task_id, event):
+            await push(task_id, event)
+            seen.append(await rows(url, "events"))
+
+        agent.sender.send_notification = counting
+        await agent.run([*chunks(3), DONE], receiver)
+        await until(lambda: asyncio.sleep(0, len(seen) == 5))
+        assert seen == [1, 2, 3, 4, 5]
+
+    async def test_a_task_without_a_callback_stores_nothing_and_sits_out_no_outage(self, start, url):
+        agent = await start()
+        await agent.run([*chunks(20), DONE])
+        await agent.flush()
+        assert await rows(url, "queues") == 0
+        cut_off(agent)
+        async with asyncio.timeout(10):  # less than a task with a callback would wait
+            assert (await agent.stored(await agent.run([*chunks(20), DONE])))[0] == DONE.status.state
+
+    async def test_for_0_3_only_the_latest_task_is_stored(self, start, url):
+        agent = await start()
+        await agent.run([*chunks(20), DONE], Receiver(refuses=down), "0.3")
+        await agent.flush()
+        assert await rows(url, "events") == 1
+
+    @pytest.mark.parametrize("version", VERSIONS)
+    async def test_a_task_that_goes_on_at_another_replica_keeps_its_order(self, world, start, version):
+        first, receiver = await start(), Receiver(refuses=down)
+        second = await start(first.tasks)
+        task_id = await first.run([*chunks(3), ASKS], receiver, version)
+        await first.flush()
+        await second.run([status("WORKING"), artifact("text", "more", append=True), DONE], task_id=task_id)
+        await second.flush()
+        receiver.refuses = up
+        await world.pass_time(600)
+        await first.flush()
+        assert knowledge(receiver.task) == await first.stored(task_id)
+        assert [state for state in receiver.states if state not in ("SUBMITTED", "WORKING")] == [
+            "INPUT_REQUIRED",
+            "COMPLETED",
+        ]
+
+    async def test_a_late_callback_gets_what_came_before_it(self, world, start):
+        agent, receiver = await start(), Receiver(refuses=down)
+        task_id = await agent.run([*chunks(3), ASKS])
+        await agent.flush()
+        await agent.run([artifact("text", "more", append=True), status("WORKING")], receiver, task_id=task_id)
+        await until(lambda: asyncio.sleep(0, receiver.attempts))
+        expected = await agent.stored(task_id)
+        await self.recover(world, start, agent, receiver)
+        assert knowledge(receiver.task) == expected
+
+    async def test_the_end_makes_up_for_what_a_full_queue_dropped(self, world, start):
+        agent, receiver = await start(queue_events=4), Receiver(refuses=down)
+        expected = await agent.stored(await agent.run([*chunks(20), DONE], receiver))
+        await self.recover(world, start, agent, receiver)
+        assert "overflow" in [category for category, *_ in agent.losses()]
+        assert knowledge(receiver.task) == expected
+
+    async def test_a_resend_never_takes_a_receiver_back(self, start):
+        agent, receiver = await start(), Receiver(refuses=lambda request: 401)
+        expected = await agent.stored(await agent.run([status("WORKING"), *chunks(2), DONE], receiver))
+        await agent.flush()
+        *earlier, end = await failures_of(agent.store)
+        assert (end.last, len(earlier)) == (True, 4)
+        receiver.refuses = up
+        for failures in ([end], earlier):
+            await agent.store.resend([failure.delivery_id for failure in failures])
+            await agent.flush()
+            assert knowledge(receiver.task) == expected
+        assert [category for category, *_ in agent.losses()][-4:] == ["superseded"] * 4
+
+    @pytest.mark.parametrize("seed", range(6))
+    async def test_whatever_fails_on_the_way_a_resend_at_most_makes_the_receiver_whole(self, world, start, seed):
+        rng = random.Random(seed)
+        agent = await start(payload_bytes=3000)
+        receiver = Receiver(refuses=lambda request: rng.choice([None, None, 503, 504]))
+        script = [*chunks(8, size=300), status("WORKING"), artifact("big", *["x" * 900] * 5), DONE]
+        expected = await agent.stored(await agent.run(script, receiver))
+        while await world.waits() or await rows(world.url, "events"):
+            await world.crash(agent)
+            await world.pass_time(600)
+            await (agent := await start(payload_bytes=3000)).flush()
+        assert max(map(len, receiver.attempts.values())) <= 3
+        assert all(len({r.content for r in attempts}) == 1 for attempts in receiver.attempts.values())
+        receiver.refuses = up
+        await agent.store.resend([failure.delivery_id for failure in await failures_of(agent.store)])
+        await agent.flush()
+        assert knowledge(receiver.task) == expected
