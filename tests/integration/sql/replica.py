@@ -9,15 +9,31 @@ import os
 import signal
 import sys
 from collections import Counter
+from contextlib import nullcontext
 
 from executor_client import CallbackClient, CallbackRejected, Caller, Limits, StoreUnavailable
 from executor_client.sql import SqlStore
 from netpolicy import Policy
 
+OUTAGE_SECONDS = 25
+
 
 class Commands:
-    def __init__(self, client, reports):
-        self.client, self.counted = client, reports
+    def __init__(self, client, reports, agent):
+        self.client, self.counted, self.agent = client, reports, agent
+
+    async def register_both(self, tasks, hosts):
+        """For each name, one task of the client's and one of the guard's."""
+        for task, host in zip(tasks, hosts, strict=True):
+            await self.register("alice", f"opaque-{task}", "a", f"https://{host}/opaque-{task}")
+            await self.agent.register(f"a2a-{task}", f"https://{host}/a2a-{task}")
+
+    async def send_both(self, tasks, number, final):
+        await asyncio.gather(
+            *(self.client.send(f"opaque-{task}", b'{"number": %d}' % number, final=final) for task in tasks),
+            *(self.agent.push(f"a2a-{task}", number, final) for task in tasks),
+        )
+        return "taken"
 
     async def register(self, owner, task, config, url):
         await self.client.registry.put(Caller(owner), task, config, url, token=f"token of {task}")
@@ -39,9 +55,6 @@ class Commands:
                 self.client.publish(task, body, final=number == final)
         return len(tasks) * len(numbers)
 
-    async def reports(self):
-        return self.counted
-
     async def flush(self):
         await self.client.flush()
         return self.counted
@@ -55,6 +68,39 @@ class Commands:
             return str(outage)
 
 
+class Agent:
+    """Its events go straight to the guard's sender, since a real task would end with its replica.
+
+    The SDK is slow to import, so only replicas that need it do.
+    """
+
+    def __init__(self, **options):
+        from a2a.server.context import ServerCallContext
+        from a2a.server.tasks import InMemoryTaskStore
+
+        from executor_client.a2a import PushGuard
+
+        self.tasks, self.context = InMemoryTaskStore(), ServerCallContext()
+        self.guard = PushGuard(self.tasks, **options)
+
+    async def register(self, task, url):
+        from a2a.types import Task, TaskPushNotificationConfig
+
+        await self.tasks.save(Task(id=task), self.context)
+        configs = self.guard.handler_options["push_config_store"]
+        await configs.set_info(task, TaskPushNotificationConfig(url=url), self.context)
+
+    async def push(self, task, number, final):
+        from a2a.types import TaskArtifactUpdateEvent, TaskStatusUpdateEvent
+
+        if final:
+            event = TaskStatusUpdateEvent(task_id=task, status={"state": "TASK_STATE_COMPLETED"})
+        else:
+            chunk = {"artifact_id": "text", "parts": [{"text": str(number)}]}
+            event = TaskArtifactUpdateEvent(task_id=task, artifact=chunk, append=True)
+        await self.guard.handler_options["push_sender"].send_notification(task, event)
+
+
 async def anyone(caller, task_id):
     return True
 
@@ -63,22 +109,22 @@ def say(value):
     print(json.dumps(value), flush=True)
 
 
-async def main(url, keys, policy):
+async def main(url, keys, policy, guard):
     reports, lines, loop = Counter(), asyncio.StreamReader(), asyncio.get_running_loop()
     pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
     loop.add_signal_handler(signal.SIGTERM, pipe.close)
-    client = CallbackClient(
-        anyone,
-        policy=Policy.parse(json.loads(policy)),
-        limits=Limits(backoff_seconds=0.3),
-        store=SqlStore(url, keys=keys),
-        on_report=lambda report: reports.update([f"{report.stage} {report.category}"]),
-        drain_seconds=300,  # so that a busy machine decides nothing
-    )
-    async with client:
+    options = {
+        "policy": Policy.parse(json.loads(policy)),
+        "limits": Limits(outage_seconds=OUTAGE_SECONDS),
+        "on_report": lambda report: reports.update([f"{report.stage} {report.category}"]),
+        "drain_seconds": 300,  # so that a busy machine decides nothing
+    }
+    client = CallbackClient(anyone, store=SqlStore(url, keys=keys), **options)
+    agent = Agent(store=SqlStore(url, keys=keys), **options) if guard else None
+    async with client, agent.guard if agent else nullcontext():
         say("ready")
         async for line in lines:
-            say(await Commands(client, reports).run(*json.loads(line)))
+            say(await Commands(client, reports, agent).run(*json.loads(line)))
         say("draining")
         say([await client.aclose(), reports])
 

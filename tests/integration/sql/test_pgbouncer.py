@@ -9,6 +9,7 @@ from executor_client.sql import SqlStore
 from executor_client.store import StoreUnavailable
 from tests.lab.pgbouncer import pooled, running_pgbouncer
 from tests.unit.client.store_contract import LIMIT, callback
+from tests.unit.sql.replicas import Replicas
 from tests.unit.sql.sql_contract import OLD, SqlContract
 
 
@@ -35,6 +36,18 @@ class TestPgBouncer(SqlContract):
                     await plain.fetchval("SELECT 1")
             finally:
                 await plain.close()
+
+
+async def test_replicas_deliver_in_order_through_it(postgres, url):
+    with running_pgbouncer(postgres):
+        async with Replicas(pooled(postgres, url)) as world:
+            replicas = [await world.start(), await world.start()]
+            await world.register(replicas[0])
+            for number in range(50):
+                await replicas[number % 2].send("task", b"%d" % number)
+            await world.arrival(50)
+    assert [request.content for request in world.requests] == [b"%d" % number for number in range(50)]
+    assert world.outcomes("retry") == []
 
 
 async def test_the_store_outlasts_a_restart_of_pgbouncer(postgres, url):

@@ -10,8 +10,6 @@ from datetime import timedelta
 
 import httpx
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from sqlalchemy import select, update
 
 from executor_client import Caller
@@ -23,7 +21,7 @@ from netpolicy import Policy
 from tests.lab import release
 from tests.unit.client.rig import HOST, PUBLIC
 from tests.unit.sql.replicas import Replicas, cut_off
-from tests.unit.sql.sql_contract import NEW, OLD, log_everything, on_connection, sql, until
+from tests.unit.sql.sql_contract import NEW, OLD, log_everything, sql, until
 
 ID, SEQUENCE = "X-A2A-Delivery-Id", "X-A2A-Sequence"
 QUICK = {"backoff_seconds": 0.01}
@@ -476,13 +474,6 @@ class OutboxContract(WithReplicas):
         await (await world.start()).flush()
         assert world.bodies() == [b"SECRET 2"]
         assert "a stored event was altered" in caplog.text
-
-    async def test_the_migrations_give_todays_tables(self, client, url):
-        def differences(connection):
-            options = {"include_name": lambda name, kind, _: kind != "table" or name in tables.metadata.tables}
-            return compare_metadata(MigrationContext.configure(connection, opts=options), tables.metadata)
-
-        assert await on_connection(url, differences) == []
 
     async def test_the_released_version_starts_beside_this_one_and_harms_no_event(self, world, client, url):
         await self.stored(world, client)

@@ -19,6 +19,7 @@ from sqlalchemy import event, insert, select, text, update
 
 from executor_client.sql import SqlStore, StoreMisconfigured, schema
 from executor_client.sql.engine import create_engine
+from executor_client.sql.outbox import tables
 from executor_client.sql.schema import callbacks
 from executor_client.sql.sealing import Keyring, row_id, task_digest
 from executor_client.store import Callback, Key, StoreUnavailable
@@ -330,10 +331,13 @@ class SqlContract(StoreContract):
         assert await asyncio.gather(*map(start, range(3))) == [True] * 3
         assert len(await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}")) == 1
 
-    async def test_the_migrations_give_the_table_that_the_code_expects(self, url, store):
+    async def test_the_migrations_give_the_tables_that_the_code_expects(self, url, store):
         def differences(connection):
-            context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
-            return compare_metadata(context, callbacks.metadata)
+            versions = schema.VERSION_TABLE, schema.OUTBOX_VERSION_TABLE
+            context = MigrationContext.configure(
+                connection, opts={"include_name": lambda name, *_: name not in versions}
+            )
+            return compare_metadata(context, [callbacks.metadata, tables.metadata])
 
         assert await on_connection(url, differences) == []
 
@@ -355,7 +359,8 @@ class SqlContract(StoreContract):
     @pytest.mark.parametrize("works", [True, False])
     async def test_a_later_migration_runs_whole_or_not_at_all(self, url, store, tmp_path, monkeypatch, works):
         await store.put(callback(), LIMIT)
-        shutil.copytree(Path(schema.__file__).with_name("migrations"), tmp_path / "migrations")
+        for folder in ("migrations", "outbox/migrations"):
+            shutil.copytree(Path(schema.__file__).parent / folder, tmp_path / folder)
         [(latest,)] = await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}")
         steps = f"op.execute('CREATE TABLE later (n INT)'); op.execute('SELECT * FROM {'later' if works else 'typo'}')"
         script = f"revision, down_revision = 'later', {latest!r}\ndef upgrade(op): {steps}\n"

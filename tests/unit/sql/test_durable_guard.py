@@ -1,4 +1,4 @@
-"""PushGuard on SqlStore: a replica that has never seen a task, and has no task store to ask, finishes its deliveries."""
+"""PushGuard on SqlStore: a replica that never saw a task, and has no task store to ask, finishes its deliveries."""
 
 import asyncio
 import contextlib
