@@ -15,13 +15,14 @@ Headers = list[tuple[bytes, bytes]]
 
 DELIVERY_ID = b"X-A2A-Delivery-Id"
 SEQUENCE = b"X-A2A-Sequence"
+SIGNATURE = b"X-A2A-Callback-JWT"
 
 _VALUE = re.compile(r"(?! )[ -~]*(?<! )")
 _NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
-# They say where a request goes, where it ends, or which delivery it is.
+# They say where a request goes, where it ends, which delivery it is, or who sent it.
 _RESERVED = frozenset(
     {"host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "expect", "te", "trailer"}
-    | {DELIVERY_ID.decode().lower(), SEQUENCE.decode().lower()}
+    | {name.decode().lower() for name in (DELIVERY_ID, SEQUENCE, SIGNATURE)}
 )
 
 
@@ -53,6 +54,6 @@ def added_headers(wanted: Mapping[str, str]) -> Headers:
         if not _VALUE.fullmatch(value):
             reason = "a header's value must be printable ASCII, with no line break and no space at either end"
             raise CallbackRejected(Outcome.INVALID_HEADER, reason)
-        if name.lower() not in _RESERVED:
+        if name.lower().replace("_", "-") not in _RESERVED:  # CGI and WSGI servers read the two alike
             headers[name.lower()] = (name.encode(), value.encode())
     return list(headers.values())
