@@ -2,6 +2,8 @@
 
 pip install 'a2a-callback-guard[a2a]' 'a2a-sdk[http-server]' uvicorn
 python agent.py
+
+With the [signing] extra, and private keys in PEM in SIGNING_KEYS, it also signs them and publishes its public keys.
 """
 
 import logging
@@ -52,8 +54,14 @@ card = AgentCard(
     skills=[AgentSkill(id="shout", name="Shout", description="Repeats a message in capitals.", tags=["example"])],
 )
 
+signer = None
+if "SIGNING_KEYS" in os.environ:
+    from executor_client.signing import JwtSigner
+
+    signer = JwtSigner(os.environ["SIGNING_KEYS"], issuer=url)
+
 task_store = InMemoryTaskStore()
-guard = PushGuard(task_store)  # under the policy that NETPOLICY_FILE names
+guard = PushGuard(task_store, signer=signer)  # under the policy that NETPOLICY_FILE names
 handler = DefaultRequestHandler(Shouter(), task_store, card, **guard.handler_options)
 
 
@@ -64,6 +72,8 @@ async def lifespan(app: Starlette) -> AsyncIterator[None]:
 
 
 app = Starlette(routes=[*create_agent_card_routes(card), *create_jsonrpc_routes(handler, "/")], lifespan=lifespan)
+if signer:
+    app.add_route("/.well-known/jwks.json", signer.jwks_app)
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO)
