@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.lab import gateway, images, pgbouncer, postgres, promtool, squid, tools, virtual_machine
+from tests.lab import gateway, images, javascript, pgbouncer, postgres, promtool, squid, tools, virtual_machine
 from tests.lab.cache import CACHE, run, say
 
 # Debian packages that start no service, by a program that each one brings.
@@ -34,6 +34,7 @@ def prepare():
     images.services()
     images.agent_libraries()
     gateway.install()
+    javascript.install()
     promtool.install()
     squid.install()
     postgres.install()
