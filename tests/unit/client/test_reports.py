@@ -82,11 +82,11 @@ def test_an_id_cannot_forge_a_log_line(caplog, forged):
 
 
 async def test_an_unexpected_error_is_logged_by_its_type_alone(rig, caplog):
-    async def broken(request):
+    async def broken(host, addresses):
         raise RuntimeError(URL)
 
     await rig.register()
-    rig.internet.respond = broken
+    rig.internet.connect = broken
     rig.publish("task", b"{}")
     await rig.flush()
     assert rig.outcomes() == [Outcome.INTERNAL_ERROR]

@@ -160,7 +160,9 @@ class Agent(Guard):
     async def aclose(self):
         if hasattr(self.requests, "aclose"):
             await self.requests.aclose()
-        return await super().aclose()
+        left = await super().aclose()
+        assert self.internet.errors == []  # a receiver that could not read a body; a retry would hide that
+        return left
 
     def config(self, receiver, **fields):
         self.receivers[host := f"receiver{len(self.receivers)}.example"] = receiver
