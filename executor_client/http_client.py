@@ -5,8 +5,8 @@ for a slot and makes one attempt on the pinned transport. What comes back is a s
 no cookie to keep, no redirect to follow and no body to decode. A framework seldom enters or closes the client that it
 is given, so nothing here depends on either: the policy's file is read when a request needs it.
 
-Invariants: the URL alone says where a request goes; no header, extension, argument or variable does. Each request that
-is sent or refused is reported once. No error holds any part of a URL or a header, nor is it chained to one that does.
+Invariants: the URL alone says where a request goes; no header, extension, argument or variable does. Each answer,
+failure and refusal is reported once. No error's text holds any part of a URL or a header, nor does one chained to it.
 """
 
 import asyncio

@@ -38,12 +38,12 @@ def test_callbacks_reach_a_local_receiver_that_no_caller_can_name(tmp_path):
     source, replaced = re.subn(r"^guard = PushGuard\(task_store\).*", IN_THE_AGENT, example, flags=re.MULTILINE)
     assert replaced == 1
     with machine("laptop"), running(source, tmp_path / "agent.py") as agent:
-        eventually(lambda: "startup complete" in agent(), 120)
+        eventually(lambda: "startup complete" in agent())
         assert "HELLO" in shell(SEND).stdout
         eventually(lambda: "category=connect_failed" in agent())
 
         with running(RECEIVER, tmp_path / "receiver.py") as receiver:
-            eventually(lambda: shell("curl http://127.0.0.1:9000/").returncode == 0, 120)
+            eventually(lambda: shell("curl http://127.0.0.1:9000/").returncode == 0)
             task_id = json.loads(shell(SEND).stdout)["result"]["task"]["id"]
             eventually(lambda: re.search(f"^t0ken .*{task_id}.*TASK_STATE_COMPLETED", receiver(), re.MULTILINE))
             eventually(lambda: f"category=delivered task='{task_id}'" in agent())
