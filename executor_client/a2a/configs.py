@@ -19,6 +19,7 @@ from a2a.utils.errors import InternalError, InvalidParamsError, TaskNotFoundErro
 from executor_client.a2a.access import is_creating, is_sending_a_message
 from executor_client.a2a.bodies import version_of
 from executor_client.a2a.sender import Sender
+from executor_client.a2a.wiring import NOT_RUNNING, wiring_mistake
 from executor_client.outcome import Outcome
 from executor_client.registry import Caller, Registry
 from executor_client.store import Callback, StoreUnavailable
@@ -36,6 +37,8 @@ class Configs(PushNotificationConfigStore):
     async def set_info(
         self, task_id: str, notification_config: TaskPushNotificationConfig, context: ServerCallContext
     ) -> TaskPushNotificationConfig:
+        if mistake := wiring_mistake():
+            raise InternalError(mistake)
         config = notification_config
         with self._protocol_errors(task_id, context):
             callback = await self._registry.put(
@@ -71,7 +74,7 @@ class Configs(PushNotificationConfigStore):
     @contextmanager
     def _protocol_errors(self, task_id: str, context: ServerCallContext) -> Iterator[None]:
         if not self.is_open:
-            raise InternalError("PushGuard is not running; use it in `async with`")
+            raise InternalError(NOT_RUNNING)
         try:
             yield
         except CallbackRejected as refusal:
