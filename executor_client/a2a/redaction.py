@@ -21,7 +21,7 @@ import a2a
 from a2a.utils import telemetry
 from opentelemetry.trace import NoOpTracer, ProxyTracer
 
-_PACKAGES = ("server/routes", "server/request_handlers", "compat", "utils")
+_PACKAGES = ("server/apps", "server/routes", "server/request_handlers", "compat", "utils")  # of either SDK
 _SENSITIVE = re.compile(
     r"://|token|credential|authentication|authorization|push_?notification_?config"
     r"|\burl\b|\bpars(e|ing)|validation err",
@@ -64,11 +64,32 @@ class _Redact(logging.Filter):
             record.args = dict.fromkeys(record.args, _WITHHELD) if "%(" in message else (_WITHHELD,)
         elif record.args:
             record.args = tuple(map(_safe, record.args))
-        if record.exc_info and _is_sensitive(error := record.exc_info[1]):
-            stack = "".join(traceback.format_tb(record.exc_info[2]))
-            record.exc_info = None
-            record.exc_text = f"Traceback (most recent call last):\n{stack}{type(error).__name__}: {_WITHHELD}"
+        if record.exc_info and (error := record.exc_info[1]) and _is_sensitive(error):
+            _withhold(error, record)
         return True
+
+
+class _RedactEscapedErrors(logging.Filter):
+    """For the web server's log. An error in a stream that has begun escapes a2a-sdk 0.3, and may quote the request."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        for error in _ungrouped(record.exc_info[1] if record.exc_info else None):
+            modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+            if _is_sensitive(error) and any(module.startswith("a2a.") for module in modules):
+                _withhold(error, record)
+        return True
+
+
+def _ungrouped(error: BaseException | None) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [each for member in error.exceptions for each in _ungrouped(member)]
+    return [] if error is None else [error]
+
+
+def _withhold(error: BaseException, record: logging.LogRecord) -> None:
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    record.exc_info = None
+    record.exc_text = f"Traceback (most recent call last):\n{stack}{type(error).__name__}: {_WITHHELD}"
 
 
 class _Proxy:
@@ -97,9 +118,12 @@ class _Span(_Proxy):
 class _SpanContext(_Proxy):
     def __enter__(self) -> Any:
         span = self.wrapped.__enter__()
-        return _Span(span) if span.is_recording() else span
+        self._span = _Span(span) if span.is_recording() else None
+        return self._span or span
 
     def __exit__(self, *error: Any) -> Any:
+        if self._span and self._span.has_withheld:  # under a2a-sdk 0.3, the span would now record the error itself
+            error = None, None, None
         return self.wrapped.__exit__(*error)
 
 
@@ -145,10 +169,11 @@ def _logger_names() -> Iterator[str]:
 
 @contextmanager
 def redacting() -> Iterator[None]:
-    redact = _Redact()
+    filters = dict.fromkeys(_logger_names(), _Redact()) | {"uvicorn.error": _RedactEscapedErrors()}
     with ExitStack() as installed:
         installed.enter_context(_redacting_spans())
-        for logger in map(logging.getLogger, _logger_names()):
+        for name, redact in filters.items():
+            logger = logging.getLogger(name)
             logger.addFilter(redact)
             installed.callback(logger.removeFilter, redact)
         yield
