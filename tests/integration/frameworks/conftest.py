@@ -1,0 +1,3 @@
+from tests.integration.client.conftest import lab
+
+__all__ = ["lab"]
