@@ -61,11 +61,11 @@ class Configs(PushNotificationConfigStore):
         self._sender.on_registered(task_id, stored.task if stored else None)
 
     async def get_info(self, task_id: str) -> list[PushNotificationConfig]:
-        with self._as_the_caller(task_id, may_be_a_message=False) as caller:
+        with self._as_the_caller(task_id) as caller:
             return [_config(callback) for callback in await self._registry.list(caller, task_id)]
 
     async def delete_info(self, task_id: str, config_id: str | None = None) -> None:
-        with self._as_the_caller(task_id, may_be_a_message=False) as caller:
+        with self._as_the_caller(task_id) as caller:
             if config_id is not None:
                 return await self._registry.delete(caller, task_id, config_id)
             for callback in await self._registry.list(caller, task_id):
@@ -73,11 +73,11 @@ class Configs(PushNotificationConfigStore):
         return None
 
     @contextmanager
-    def _as_the_caller(self, task_id: str, *, may_be_a_message: bool = True) -> Iterator[Caller]:
+    def _as_the_caller(self, task_id: str) -> Iterator[Caller]:
         """Turns refusals into the protocol's errors."""
         if not self.is_open:
             raise ServerError(InternalError(message=NOT_RUNNING))
-        if not (call := current_call(task_id)) or (call.is_message and not may_be_a_message):
+        if not (call := current_call(task_id)):
             raise ServerError(InternalError(message=_UNKNOWN_CALLER))
         try:
             yield Caller(self._tasks.name_of(call.context), context=call)
