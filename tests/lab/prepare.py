@@ -2,12 +2,24 @@
 
 import shutil
 
-from tests.lab import gateway, images, javascript, pgbouncer, postgres, promtool, squid, tools, virtual_machine
+from tests.lab import (
+    frameworks,
+    gateway,
+    images,
+    javascript,
+    pgbouncer,
+    postgres,
+    promtool,
+    squid,
+    tools,
+    virtual_machine,
+)
 from tests.lab.cache import CACHE, run, say
 
 # Debian packages that start no service, by a program that each one brings.
 PACKAGES = {
     "buildah": "buildah",
+    "curl": "curl",
     "git": "git",
     "ip": "iproute2",
     "ipset": "ipset",
@@ -33,6 +45,7 @@ def prepare():
     images.bare()
     images.services()
     images.agent_libraries()
+    frameworks.install()
     gateway.install()
     javascript.install()
     promtool.install()
