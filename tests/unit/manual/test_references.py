@@ -7,17 +7,22 @@ import pytest
 from executor_client import Limits, Outcome
 from infra.config import ExecutorConfig, StackConfig
 from netpolicy import Category
+from netpolicy.render.server_options import ServerOptions
 from tests.lab import REPOSITORY
 from tests.lab.manual import PAGES, text
 
 
-@pytest.mark.parametrize("page", PAGES)
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+@pytest.mark.parametrize("page", [*PAGES, "SECURITY.md"])
 def test_links_lead_to_files_headings_and_tests(page):
     broken = []
     for label, target, anchor in re.findall(r"\[([^]]+)\]\(([^)#]*)#?([^)]*)\)", text(page)):
         path = (REPOSITORY / page).parent / target if target else REPOSITORY / page
         content = path.read_text() if path.is_file() else ""
-        headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", content, re.MULTILINE)]
+        headings = [anchor_of(heading) for heading in re.findall(r"^#+ (.*)", content, re.MULTILINE)]
         named_test = label.startswith("`test_") and f"def {label.strip('`')}("
         if not path.exists() or (anchor and anchor not in headings) or (named_test and named_test not in content):
             broken.append(label)
@@ -28,10 +33,17 @@ def test_links_lead_to_files_headings_and_tests(page):
     ("page", "names"),
     [
         ("docs/operations.md", [*Category, *Outcome]),
-        ("docs/configuration.md", [*StackConfig.model_fields, *ExecutorConfig.model_fields]),
+        (
+            "docs/configuration.md",
+            [*StackConfig.model_fields, *ExecutorConfig.model_fields, *ServerOptions.model_fields],
+        ),
         ("docs/client.md", Limits.model_fields),
     ],
     ids=["categories", "keys", "limits"],
 )
 def test_nothing_is_left_out(page, names):
     assert [name for name in names if f"`{name}`" not in text(page)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page for page in PAGES[1:] if f"]({page}) |" not in text("README.md")] == []
