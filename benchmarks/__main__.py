@@ -5,6 +5,7 @@ import sys
 
 from benchmarks.gateway import new_connections, open_streams
 from benchmarks.isolation import hanging_hosts, hostile_replies, slow_receiver
+from benchmarks.outbox import stored_backlog, stored_bursts
 from benchmarks.scale import scale
 from benchmarks.sizes import deployment_sizes
 from benchmarks.stage import staged
@@ -24,6 +25,8 @@ BENCHMARKS = {
         hostile_replies,
         one_host,
         many_hosts,
+        stored_bursts,
+        stored_backlog,
         new_connections,
         open_streams,
         deployment_sizes,

@@ -29,12 +29,13 @@ class Contender:
 
 
 @asynccontextmanager
-async def guard(policy=None, limits=None):
+async def guard(policy=None, limits=None, **options):
     def count(report):
         contender.delivered += report.category is Outcome.DELIVERED
 
     contender = Contender()
-    async with PushGuard(contender.tasks, policy=policy, limits=limits, on_report=count, drain_seconds=0) as push_guard:
+    options |= {"policy": policy, "limits": limits, "on_report": count, "drain_seconds": 0}
+    async with PushGuard(contender.tasks, **options) as push_guard:
         contender.options, contender.flush = push_guard.handler_options, push_guard.flush
         yield contender
 

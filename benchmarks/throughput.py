@@ -18,7 +18,7 @@ ONE_HOST = [f"https://one.{DOMAIN}/204"] * PUBLISHERS
 MANY_HOSTS = [f"https://{VARYING}{number}.{DOMAIN}/200" for number in range(16)]
 
 
-async def burst(make, urls, events=EVENTS):
+async def burst(make, urls, events=EVENTS, publishers=PUBLISHERS):
     """Seconds on the clock and of CPU for one delivery, on warm connections. Each URL has a task of its own."""
     async with make() as contender:
         updates = []
@@ -37,7 +37,7 @@ async def burst(make, urls, events=EVENTS):
             before = contender.delivered
             for _ in range(number // WAVE):
                 queue = iter(updates * (WAVE // len(updates)))
-                await asyncio.gather(*(publish(queue) for _ in range(PUBLISHERS)))
+                await asyncio.gather(*(publish(queue) for _ in range(publishers)))
                 await contender.flush()
             assert contender.delivered - before == number
 

@@ -13,4 +13,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtra(f"{error.name} is missing; install a2a-callback-guard[{extra}]", name=error.name) from None
+        advice = f"in a clone of a2a-callback-guard, run pip install '.[{extra}]'"
+        raise MissingExtra(f"{error.name} is missing; {advice}", name=error.name) from None

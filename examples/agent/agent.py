@@ -1,6 +1,6 @@
 """An a2a-sdk agent whose push notifications are guarded. It answers a message with its text in capitals.
 
-pip install 'a2a-callback-guard[a2a]' 'a2a-sdk[http-server]' uvicorn
+pip install '.[a2a]' 'a2a-sdk[http-server]' uvicorn
 python agent.py
 
 With the [signing] extra, and private keys in PEM in SIGNING_KEYS, it also signs them and publishes its public keys.

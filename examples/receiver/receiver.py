@@ -1,6 +1,6 @@
 """A receiver that verifies an agent's push notifications, and folds them into tasks that it keeps in memory.
 
-    pip install 'a2a-callback-guard[signing]' starlette uvicorn
+    pip install '.[signing]' starlette uvicorn
     export AGENT_URL=https://agent.example.com/ CALLBACK_URL=https://hooks.example.com/a2a CALLBACK_TOKEN=...
     uvicorn receiver:app --host 0.0.0.0 --port 443 --ssl-certfile tls.crt --ssl-keyfile tls.key
 

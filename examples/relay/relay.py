@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 TOKEN, TARGET = os.environ["RELAY_TOKEN"], os.environ["RELAY_TARGET"]
 MAX_BYTES = 1024 * 1024
-PASSED_ON = ("content-type", "x-a2a-delivery-id", "x-a2a-notification-token")
+PASSED_ON = ("content-type", "x-a2a-delivery-id", "x-a2a-sequence", "x-a2a-notification-token", "x-a2a-callback-jwt")
 
 if len(TOKEN) < 32:
     raise SystemExit("RELAY_TOKEN must have at least 32 characters")

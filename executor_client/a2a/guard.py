@@ -1,13 +1,13 @@
 """The client, as the parts that an a2a-sdk request handler takes."""
 
 from contextlib import ExitStack
-from typing import Self, TypedDict
+from typing import Self
 
 from a2a.plugins import PluginManager, get_global
 from a2a.server.agent_execution import RequestContextBuilder, SimpleRequestContextBuilder
 from a2a.server.cluster import LegacyTaskStoreAdapter, VersionedTaskStore
 from a2a.server.owner_resolver import OwnerResolver, resolve_user_scope
-from a2a.server.tasks import InMemoryTaskStore, PushNotificationConfigStore, PushNotificationSender, TaskStore
+from a2a.server.tasks import InMemoryTaskStore, TaskStore
 
 from executor_client.a2a.access import Access, Authorize, MarkCreation
 from executor_client.a2a.composer import A2AComposer
@@ -17,20 +17,15 @@ from executor_client.a2a.redaction import redacting
 from executor_client.a2a.saves import watching
 from executor_client.a2a.sender import Sender
 from executor_client.a2a.snapshots import Snapshots
+from executor_client.a2a.wiring import HandlerOptions, warn_of_callbacks_in_memory
 from executor_client.delivery.outbox import DurableStore
 from executor_client.engine import Engine
 from executor_client.limits import DRAIN_SECONDS, Limits
-from executor_client.report import Hook, logger
+from executor_client.report import Hook
 from executor_client.signer import Signer
 from executor_client.store import CallbackStore
 from executor_client.transport.network import Network
 from netpolicy.core.policy import Policy
-
-
-class HandlerOptions(TypedDict):
-    push_config_store: PushNotificationConfigStore
-    push_sender: PushNotificationSender
-    request_context_builder: RequestContextBuilder
 
 
 class PushGuard:
@@ -89,12 +84,7 @@ class PushGuard:
         self._sender.tracker = self._installed.enter_context(watching(self._task_store, self._sender))
         self._configs.is_open = True
         if self._may_miss_callbacks:
-            logger.warning(
-                "callbacks are kept in this process's memory, but tasks are in a %s. If other workers share it, a "
-                "callback misses the events of every worker but the one that took it: pass store=SqlStore(...). "
-                "If this is the only one, pass store=MemoryStore() to say so",
-                type(self._task_store).__name__,
-            )
+            warn_of_callbacks_in_memory(self._task_store)
         return self
 
     async def __aexit__(self, *_: object) -> None:

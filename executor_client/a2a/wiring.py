@@ -1,4 +1,4 @@
-"""Explains mistakes in how a guard is set up, in the same words under either SDK.
+"""What a guard gives a handler, and the mistakes in passing it on, in the same words under either SDK.
 
 Frameworks invite one of them, a handler that has the guard's config store without the rest of `handler_options`: ADK's
 `to_a2a` takes only a config store, and Strands' `A2AServer` takes no context builder. The SDK tells a config store
@@ -8,13 +8,21 @@ Invariant: this only explains. Where it finds no handler, or one that it cannot 
 """
 
 import sys
+from typing import TypedDict
 
-from a2a.server.agent_execution import SimpleRequestContextBuilder
+from a2a.server.agent_execution import RequestContextBuilder, SimpleRequestContextBuilder
 from a2a.server.request_handlers import RequestHandler
+from a2a.server.tasks import PushNotificationConfigStore, PushNotificationSender
 
 from executor_client.report import logger
 
 NOT_RUNNING = "PushGuard is not running; use it in `async with`"
+
+
+class HandlerOptions(TypedDict):
+    push_config_store: PushNotificationConfigStore
+    push_sender: PushNotificationSender
+    request_context_builder: RequestContextBuilder
 
 
 def wiring_mistake() -> str | None:

@@ -4,9 +4,9 @@ A callback that is owed something has a Lane, which waits for a slot, takes one 
 reads what is owed, has it composed into a request, makes one attempt and records the result. A receiver is behind when
 its oldest event has waited for a few seconds, or memory is short. The composer is then asked to catch up.
 
-Invariants: a slot is held for a turn and never for a pause. Before each attempt the callback is checked in the store and
-judged again, so a delete or an update on any replica counts from the next attempt. A store outage uses up no attempt.
-A delivery id always names the same contents. Every event that is lost is reported.
+Invariants: a slot is held for a turn and never for a pause. Before each attempt the callback is checked in the store
+and judged again, so a delete or an update on any replica counts from the next attempt. A store outage uses up no
+attempt. A delivery id always names the same contents. Every event that is lost is reported.
 """
 
 import asyncio

@@ -59,10 +59,11 @@ def test_the_base_install_is_typed_licensed_and_thin(wheel, tmp_path):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
 
     assert errors(programs / "python", "-c", "import executor_client, executor_client.testing") == ""
-    assert errors(programs / "netpolicy") == "netpolicy: typer is missing; install a2a-callback-guard[infra]\n"
+    advice = "in a clone of a2a-callback-guard, run pip install"
+    assert errors(programs / "netpolicy") == f"netpolicy: typer is missing; {advice} '.[infra]'\n"
     extras = {"executor_client.a2a": "a2a", "executor_client.sql": "sql", "infra": "infra"}
     for module, extra in (extras | {"netpolicy.verify.suite": "verify"}).items():
-        assert errors(programs / "python", "-c", f"import {module}").endswith(f"install a2a-callback-guard[{extra}]\n")
+        assert errors(programs / "python", "-c", f"import {module}").endswith(f"{advice} '.[{extra}]'\n")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

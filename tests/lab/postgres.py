@@ -113,10 +113,10 @@ class Postgres:
 
 
 @contextmanager
-def running_postgres(address, port=5432, names=()):
+def running_postgres(address, port=5432, names=(), parent=SCRATCH):
     """In the lab's first namespace. Its certificate holds the address and `names`."""
     own(address)
-    folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=SCRATCH))
+    folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=parent))
     authority.issue(address, *names).private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
     (folder / "server.pem").chmod(0o600)
     for path in (folder, folder / "server.pem"):

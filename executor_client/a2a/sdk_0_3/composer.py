@@ -22,6 +22,8 @@ from executor_client.store import Callback
 class WholeTasks(Composer):
     max_bytes: int
 
+    encoding = "a2a-sdk 0.3"
+
     def wants_latest_only(self, callback: Callback) -> bool:
         return True
 
@@ -30,6 +32,8 @@ class WholeTasks(Composer):
     ) -> Parcel:
         covered = until_kept(events)
         contents, whole = Contents(tuple(event.id for event in covered)), covered[-1].body
+        if covered[-1].is_placeholder:
+            return Parcel(contents, None, receiver)
         body = _cut(whole, min(self.max_bytes, receiver.body_bytes or self.max_bytes))
         left_out = None if body == whole else Outcome.PAYLOAD_TOO_LARGE
         if len(body) > self.max_bytes:

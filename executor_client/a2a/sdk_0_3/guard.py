@@ -2,10 +2,10 @@
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Self, TypedDict
+from typing import Self
 
 from a2a.server.agent_execution import RequestContextBuilder, SimpleRequestContextBuilder
-from a2a.server.tasks import InMemoryTaskStore, PushNotificationConfigStore, PushNotificationSender, TaskStore
+from a2a.server.tasks import InMemoryTaskStore, TaskStore
 
 from executor_client.a2a.redaction import redacting
 from executor_client.a2a.sdk_0_3.access import Authorize, has_right
@@ -14,7 +14,7 @@ from executor_client.a2a.sdk_0_3.composer import WholeTasks
 from executor_client.a2a.sdk_0_3.configs import Configs
 from executor_client.a2a.sdk_0_3.sender import Sender
 from executor_client.a2a.sdk_0_3.tasks import OwnedTasks, OwnerResolver
-from executor_client.a2a.wiring import warn_of_callbacks_in_memory
+from executor_client.a2a.wiring import HandlerOptions, warn_of_callbacks_in_memory
 from executor_client.engine import Engine
 from executor_client.limits import DRAIN_SECONDS, Limits
 from executor_client.report import Hook
@@ -22,12 +22,6 @@ from executor_client.signer import Signer
 from executor_client.store import CallbackStore
 from executor_client.transport.network import Network
 from netpolicy.core.policy import Policy
-
-
-class HandlerOptions(TypedDict):
-    push_config_store: PushNotificationConfigStore
-    push_sender: PushNotificationSender
-    request_context_builder: RequestContextBuilder
 
 
 class PushGuard:
@@ -84,12 +78,12 @@ class PushGuard:
         await self.aclose()
 
     async def flush(self) -> None:
-        """Wait until no event is queued."""
+        """Wait until no event is queued, but for those that `SqlStore` keeps for later or for another replica."""
         self._sender.publish_gathered()
         await self._engine.dispatcher.flush()
 
     async def aclose(self) -> int:
-        """Deliver for up to `drain_seconds`, then report each event that is left, and return their number."""
+        """Deliver for up to `drain_seconds`, then report each event that is lost, and return their number."""
         self._configs.is_open = False
         with self._installed:
             return await self._engine.aclose(self._sender.on_closing)

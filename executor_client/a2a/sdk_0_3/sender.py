@@ -68,6 +68,7 @@ class Sender(PushNotificationSender):
             if not record.timer:
                 _set_timer(record, _GATHER_SECONDS, self._on_timer)
         await asyncio.sleep(0)  # lets deliveries run beside an executor that never yields
+        await self._dispatcher.wait_until_stored(task.id)
 
     def on_registered(self, task_id: str, task: Task | None) -> None:
         """`task` was read after the callback was stored."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from executor_client.delivery.events import Event, placeholder
+from executor_client.delivery.events import Event, Kind, placeholder
 from executor_client.delivery.outbox import Failure, Progress
 from executor_client.sql.outbox.encoding import Bookmark
 from executor_client.sql.outbox.transaction import ROW_BYTES
@@ -86,7 +86,7 @@ class Hold:
             if event.id in self.done:
                 continue
             self._put(event)
-            if event.resent and event.recoverable and event.resent.event_id < newest:
+            if event.resent and event.resent.event_id < newest and _is_told_again(event):
                 superseded.append(event)
             newest = max(newest, _first_position(event))
         self._skip_to(through, now)
@@ -135,6 +135,11 @@ class Hold:
 
 def size_of(event: Event) -> int:
     return len(event.body) + len(event.task) + ROW_BYTES
+
+
+def _is_told_again(event: Event) -> bool:
+    """Whether a later event makes up for it: as a newer state, or through the task that comes with an end."""
+    return event.kind is not Kind.OPAQUE and (event.recoverable or not event.has_content)
 
 
 def _first_position(event: Event) -> int:

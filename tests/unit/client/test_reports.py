@@ -110,4 +110,4 @@ def test_the_client_works_without_the_sdk_and_the_adapter_names_its_extra():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "ok\n"
-    assert "install a2a-callback-guard[a2a]" in result.stderr
+    assert "pip install '.[a2a]'" in result.stderr

@@ -47,4 +47,4 @@ runpy.run_path("examples/agent/agent.py")
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, capture_output=True, text=True)
     assert done.stdout == "None\n"
-    assert done.stderr.endswith("install a2a-callback-guard[signing]\n")
+    assert done.stderr.endswith("pip install '.[signing]'\n")

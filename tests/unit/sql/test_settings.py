@@ -78,4 +78,4 @@ def test_a_missing_library_names_the_extra(missing):
     script = f"import sys; sys.modules[{missing!r}] = None; import executor_client; print('thin', flush=True)\n"
     done = subprocess.run([sys.executable, "-c", script + "import executor_client.sql"], capture_output=True, text=True)
     assert done.stdout == "thin\n"
-    assert "install a2a-callback-guard[sql]" in done.stderr
+    assert "pip install '.[sql]'" in done.stderr
