@@ -17,12 +17,12 @@ import socket
 import sqlite3
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 import asyncpg  # type: ignore[import-untyped]
-from sqlalchemy import BigInteger, CursorResult, Executable, cast, extract, func, select
+from sqlalchemy import BigInteger, CursorResult, Executable, Row, cast, extract, func, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -49,11 +49,11 @@ class Database:
         self._make_queues()
 
     async def execute(self, statement: Executable, **values: object) -> CursorResult[Any]:
-        return await self.run(lambda connection: connection.execute(statement, values))
+        return await self._call(lambda connection: connection.execute(statement, values), nullcontext())
 
-    async def run(self, work: Work[T]) -> T:
-        """On PostgreSQL, each of its statements commits by itself."""
-        return await self._call(work, nullcontext())
+    async def fetch(self, sql: str, values: tuple[object, ...]) -> Sequence[Row[Any]]:
+        """A statement in the driver's own SQL."""
+        return (await self._call(lambda connection: connection.exec_driver_sql(sql, values), nullcontext())).all()
 
     async def transaction(self, work: Work[T]) -> T:
         """For work that locks its own rows. It does not queue behind `exclusively`."""
@@ -62,7 +62,7 @@ class Database:
             await _lock(connection, None)
             return await work(connection)
 
-        return await self.run(begun)
+        return await self._call(begun, nullcontext())
 
     async def exclusively(self, digest: bytes, work: Work[T], *, patience: int = 1) -> T:
         """In one transaction, while no process runs other work under this digest. `patience` counts deadlines."""

@@ -13,6 +13,7 @@ from executor_client.limits import MIB, Limits
 from executor_client.sql.outbox.encoding import read_bookmark
 from executor_client.sql.outbox.hold import WINDOW_EVENTS, Hold, size_of
 from executor_client.sql.outbox.round import Held, Result, Save
+from executor_client.sql.outbox.transaction import Queue
 from executor_client.store import Key
 
 MOST_HOLDS = 8192
@@ -47,9 +48,11 @@ class Holds:
             elif save.leaving and save.hold.leaving is save.leaving:  # but more has come for it
                 save.hold.leaving = None
         for queue_id, held in result.held.items():
-            if queue_id in saves and not held.was_held:  # it ran out, and another process has had it since
-                self._remove(saves[queue_id].hold)
-            hold = self.by_id.get(queue_id) or self._add(held)
+            if held.newly_leased:
+                if queue_id in saves:  # the lease ran out, and another process has had it since
+                    self._remove(saves[queue_id].hold)
+                self._add(held.newly_leased, held)
+            hold = self.by_id[queue_id]
             hold.callback, hold.sealed_callback = held.callback, held.sealed_callback
             appended = result.appended.get(queue_id, [])
             for event in appended:
@@ -59,19 +62,16 @@ class Holds:
                     hold.append(event, latest_only=additions[queue_id].latest_only)
             hold.let_go(result.shed.get(queue_id, ()))
             is_urgent = bool(appended) and appended[-1].is_kept
-            self.learn(hold, held.queue.last_position, held.queue.dropped, urgent=is_urgent)
+            has_grown = held.last_position > hold.announced_through
+            hold.last_position, hold.dropped = max(hold.last_position, held.last_position), held.dropped
+            if has_grown and not hold.leaving and not hold.is_empty:
+                hold.announced_through = held.last_position
+                self._observer.on_owed(hold.callback, urgent=is_urgent)
         for loss in result.losses:
             self._observer.on_lost(*loss)
 
-    def learn(self, hold: Hold, last_position: int, dropped: int, *, urgent: bool = False) -> None:
-        has_grown = last_position > hold.announced_through
-        hold.last_position, hold.dropped = max(hold.last_position, last_position), dropped
-        if has_grown and not hold.leaving and not hold.is_empty:
-            hold.announced_through = last_position
-            self._observer.on_owed(hold.callback, urgent=urgent)
-
-    def _add(self, held: Held) -> Hold:
-        queue, now = held.queue, asyncio.get_running_loop().time()
+    def _add(self, queue: Queue, held: Held) -> None:
+        now = asyncio.get_running_loop().time()
         progress, done, delivered_through = read_bookmark(queue.progress)
         hold = self.by_id[queue.id] = self.by_key[held.callback.key] = Hold(
             queue.id,
@@ -88,7 +88,6 @@ class Holds:
             tidied_at=now,
         )
         self._per_caller[hold.caller] += 1
-        return hold
 
     def _remove(self, hold: Hold) -> None:
         del self.by_id[hold.id], self.by_key[hold.callback.key]

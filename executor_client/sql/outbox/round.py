@@ -1,7 +1,7 @@
 """One write to the database, for everything that this process has to record.
 
-A round saves the progress of held queues, adds events, takes leases and gives them back, in one transaction. A round
-that only saves progress comes before every attempt, so on PostgreSQL it is a single statement.
+A round saves the progress of held queues, adds events, takes leases and gives them back, in one transaction. On
+PostgreSQL, most rounds take a `shortcut`.
 
 A lease is a `holder` and a `due_at`. Each save renews it, and once it has run out any process may take the queue.
 
@@ -39,18 +39,8 @@ log = logging.getLogger("executor_client.sql")
 
 LEASE_SECONDS = 25
 UNREADABLE_SECONDS = 60  # for which a queue is set aside if its callback or an event cannot be decrypted
-_RENEW_UNDER_SECONDS = 21  # an unchanged `due_at` spares the database its index
+RENEW_UNDER_SECONDS = 21  # an unchanged `due_at` spares the database its index
 _AFTER_SHEDDING = 15 / 16
-
-_SAVE = f"""
-UPDATE callback_guard_queues AS queue
-SET progress = saved.progress, done_through = saved.done_through, fence = $2, due_at = CASE
-    WHEN due_at < extract(epoch FROM now()) + {_RENEW_UNDER_SECONDS} THEN extract(epoch FROM now()) + {LEASE_SECONDS}
-    ELSE due_at END
-FROM unnest($3::bytea[], $4::text[], $5::bigint[]) AS saved (id, progress, done_through)
-WHERE queue.id = ANY ($3) AND queue.id = saved.id AND holder = $1 AND fence < $2
-RETURNING queue.id, last_position, dropped, (SELECT ciphertext FROM callback_guard_callbacks WHERE id = queue.id)
-"""
 
 
 class Writer(NamedTuple):
@@ -81,10 +71,11 @@ class Save(NamedTuple):
 class Held(NamedTuple):
     """A queue that is this process's after the round."""
 
-    queue: Queue
     callback: Callback
     sealed_callback: bytes
-    was_held: bool
+    last_position: int
+    dropped: int
+    newly_leased: Queue | None = None
 
 
 @dataclass(repr=False)
@@ -103,20 +94,6 @@ class Round:
     additions: Mapping[bytes, Addition]
     offers: Sequence[bytes]
     """Queues that were due a moment ago."""
-
-    @property
-    def only_saves_progress(self) -> bool:
-        return not (self.additions or self.offers) and all(s.is_tidy and not s.failures for s in self.saves.values())
-
-    async def save_alone(self, connection: AsyncConnection) -> list[tuple[bytes, int, int]] | None:
-        """On PostgreSQL. Each queue's id, `last_position` and `dropped`, or None if a whole round must look at one."""
-        ids = sorted(self.saves)
-        bookmarks = [write_bookmark(self.saves[each].bookmark) for each in ids]
-        values = self.writer.id, self.fence, ids, bookmarks, [self.saves[each].done_through for each in ids]
-        rows = [*map(tuple, await connection.exec_driver_sql(_SAVE, values))]
-        if len(rows) < len(ids) or any(sealed != self.saves[each].hold.sealed_callback for each, *_, sealed in rows):
-            return None
-        return [(each, last_position, dropped) for each, last_position, dropped, _ in rows]
 
     async def run(self, connection: AsyncConnection) -> Result:
         writer, transaction, result = self.writer, Transaction(connection, self.writer.keyring), Result()
@@ -154,10 +131,12 @@ class Round:
             log.error("%s; its events are kept, but not delivered by this process", str(error))
             _release(transaction, queue, Leaving(UNREADABLE_SECONDS))
             return
-        if not save or (queue.due_at or 0) < transaction.now + _RENEW_UNDER_SECONDS:
+        if not save or (queue.due_at or 0) < transaction.now + RENEW_UNDER_SECONDS:
             queue.due_at = transaction.now + LEASE_SECONDS
         queue.holder, queue.fence, queue.parked_at, queue.waits_for = self.writer.id, self.fence, None, None
-        result.held[queue.id] = Held(queue, callback, sealed.ciphertext, was_held=bool(save))
+        result.held[queue.id] = Held(
+            callback, sealed.ciphertext, queue.last_position, queue.dropped, None if save else queue
+        )
 
     async def _add(self, transaction: Transaction, queue: Queue, addition: Addition, result: Result) -> None:
         writer, key = self.writer, addition.callback.key

@@ -16,6 +16,7 @@ from executor_client.report import log_bug
 from executor_client.sql.batches import BATCH
 from executor_client.sql.database import Database
 from executor_client.sql.errors import Outage
+from executor_client.sql.outbox import shortcut
 from executor_client.sql.outbox.hold import Hold, size_of
 from executor_client.sql.outbox.holds import Holds
 from executor_client.sql.outbox.round import Round, Save, Writer
@@ -128,12 +129,11 @@ class Rounds:
     async def _write(self, round_: Round) -> None:
         if not (round_.saves or round_.additions or round_.offers):
             return
-        is_brief = self._database.is_postgresql and round_.only_saves_progress
-        if is_brief and (rows := await self._database.run(round_.save_alone)):
-            for queue_id, last_position, dropped in rows:
-                self._holds.learn(round_.saves[queue_id].hold, last_position, dropped)
-        else:
-            self._holds.apply(await self._database.transaction(round_.run), round_.saves, round_.additions)
+        result = None
+        if self._database.is_postgresql and shortcut.applies_to(round_):
+            attempt = shortcut.Shortcut(round_)
+            result = attempt.result(await self._database.fetch(shortcut.STATEMENT, attempt.values))
+        self._holds.apply(result or await self._database.transaction(round_.run), round_.saves, round_.additions)
         now = asyncio.get_running_loop().time()
         for save in round_.saves.values():
             save.hold.is_unsaved = save.hold in self._unsaved

@@ -116,7 +116,7 @@ class Transaction:
         """The event as it is stored, with its position as its id."""
         queue.last_position += 1
         event = event._replace(id=queue.last_position)
-        row = self._sealed(key, [event], event_place(queue.id, event.id))
+        row = sealed_columns(self.keyring, key, [event], event_place(queue.id, event.id))
         self._new_events.append(row | {"queue": queue.id})
         queue.events, queue.size = queue.events + 1, queue.size + row["size"]
         if queue.due_at is None:
@@ -124,7 +124,9 @@ class Transaction:
         return event
 
     def keep_failure(self, queue: Queue, key: Key, lost: Sequence[Event], place: bytes, **columns: object) -> None:
-        self._new_failures.append(self._sealed(key, lost, place) | {"queue": queue.id, "failed_at": self.now} | columns)
+        self._new_failures.append(
+            sealed_columns(self.keyring, key, lost, place) | {"queue": queue.id, "failed_at": self.now} | columns
+        )
 
     def delete_done(self, queue: Queue) -> None:
         self._deletions.append({"of": queue.id, "through": queue.done_through})
@@ -165,13 +167,14 @@ class Transaction:
             await self.connection.execute(statement, [*rows])
             rows.clear()
 
-    def _sealed(self, key: Key, contents: Sequence[Event], place: bytes) -> dict[str, Any]:
-        last, (key_id, ciphertext) = contents[-1], self.keyring.encrypt(write_events(key, contents), place)
-        return {
-            "position": last.id,
-            "kind": last.kind.value,
-            "is_final": last.final,
-            "size": len(ciphertext) + ROW_BYTES,
-            "key_id": key_id,
-            "ciphertext": ciphertext,
-        }
+
+def sealed_columns(keyring: Keyring, key: Key, contents: Sequence[Event], place: bytes) -> dict[str, Any]:
+    last, (key_id, ciphertext) = contents[-1], keyring.encrypt(write_events(key, contents), place)
+    return {
+        "position": last.id,
+        "kind": last.kind.value,
+        "is_final": last.final,
+        "size": len(ciphertext) + ROW_BYTES,
+        "key_id": key_id,
+        "ciphertext": ciphertext,
+    }
