@@ -11,6 +11,7 @@ from netpolicy.cluster.succession import KEEP_IMAGES
 from netpolicy.core.document import Section, read_document
 from netpolicy.core.fields import KubernetesName, Port
 from netpolicy.core.verdict import CallbackRejected, check_url
+from netpolicy.render.layout import DEFAULT_NAMESPACE
 from netpolicy.render.registries import registry_of
 from netpolicy.render.server_options import ServerOptions
 
@@ -35,7 +36,7 @@ class StackConfig(Policy):
 
     image: Image
     """The image built from the Containerfile."""
-    namespace: KubernetesName = "agents"
+    namespace: KubernetesName = DEFAULT_NAMESPACE
     create_namespace: bool = True
     direct_egress: bool = False
     policy_file: str | None = None

@@ -46,7 +46,7 @@ class EgressGuard(pulumi.ComponentResource):
         name: str,
         *,
         image: pulumi.Input[str],
-        namespace: str = "agents",
+        namespace: str = layout.DEFAULT_NAMESPACE,
         policy: Policy | None = None,
         direct_egress: bool = False,
         create_namespace: bool = True,

@@ -11,10 +11,11 @@ from infra.resources import resource
 from infra.steps import Steps
 from netpolicy import PolicyError
 from netpolicy.cluster.api import wait_for
-from netpolicy.render.layout import labels, manifest, servers_namespace
+from netpolicy.render.layout import has_role, labels, manifest, servers_namespace
 
 _REFERENCE = re.compile(r"(?:([a-z0-9-]+)/)?([a-z0-9.-]+)")
 _TYPES = ("kubernetes.io/dockerconfigjson", "kubernetes.io/dockercfg")
+_COPY = "pull-secret"  # the role in a copy's labels
 _SECONDS_TO_APPEAR = 30
 
 
@@ -33,10 +34,9 @@ async def copy(steps: Steps, wanted: Mapping[str, str], namespace: str) -> None:
     for name, origin in wanted.items():
         original = await _original(steps, name, origin)
         for home in sorted({namespace, servers_namespace(namespace)} - {origin}):
-            rendered = manifest("Secret", name, home, labels("pull-secret"), **original)
+            rendered = manifest("Secret", name, home, labels(_COPY), **original)
             live = await steps.live(rendered)
-            is_a_copy = bool(live and labels("pull-secret").items() <= live["metadata"].get("labels", {}).items())
-            require_ours(live, installed=is_a_copy)
+            require_ours(live, installed=bool(live and has_role(live, _COPY)))
             await steps.add([resource(f"{steps.prefix}-{home}-{name}", rendered, steps.options())])
 
 

@@ -64,7 +64,7 @@ def _resource(steps: Steps, rendered: Manifest, facts: Facts) -> Any:
 
 def _api_ports(cluster: Cluster | None) -> list[int]:
     """The Service's, and those behind it: CNIs differ in which of the two a NetworkPolicy sees."""
-    parts = cluster.list("EndpointSlice", "default", {"kubernetes.io/service-name": "kubernetes"}) if cluster else ()
+    parts = cluster.endpoint_slices("kubernetes", "default") if cluster else ()
     return [ports.HTTPS, *(each["port"] for part in parts for each in part.get("ports") or ())]
 
 

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from netpolicy.cli import apply, check, denials, init, inject, patch, render, survey, verify
+from netpolicy.cli.options import note
 from netpolicy.core.errors import GuardError
 
 app = typer.Typer(
@@ -38,5 +39,5 @@ def run() -> int:
         message = str(error)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    print("netpolicy:", *message.split(), file=sys.stderr)
+    note(message)
     return 2

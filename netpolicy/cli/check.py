@@ -12,8 +12,8 @@ import dns.resolver
 import typer
 
 from netpolicy.cli.options import Json, PolicyFile, load_policy, show
-from netpolicy.core.category import Category
-from netpolicy.core.names import canonical_name, patterns_for
+from netpolicy.core.category import SEEN_BY_THE_CLIENT_ALONE, Category
+from netpolicy.core.names import canonical_name
 from netpolicy.core.peers import NEVER_OPENED, AnyDependency, Dependency, ServiceDependency
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
@@ -65,7 +65,7 @@ def check(
 def _judge(target: str, policy: Policy, offline: bool) -> Finding:
     with suppress(ValueError):
         return _judge_address(target, ip_address(target), policy)
-    if (name := canonical_name(target)) and _is_egress_host(name, policy):  # as the key has it, with no https://
+    if (name := canonical_name(target)) and policy.partner_set.is_egress_host(name):  # written without https://
         finding = _judge(f"https://{name}/", policy, offline)
         if not finding.allowed:
             return replace(finding, target=target)
@@ -86,16 +86,12 @@ def _judge(target: str, policy: Policy, offline: bool) -> Finding:
     except CallbackRejected as error:
         if forbidden := next(filter(policy.denial, addresses), None):
             return _judge_address(target, forbidden, policy, resolved=not url.address)
-        if error.category is Category.NOT_PARTNER and not url.address and _is_egress_host(url.host, policy):
+        if error.category is Category.NOT_PARTNER and not url.address and policy.partner_set.is_egress_host(url.host):
             return _judge_egress_host(target, url.host, policy, offline)
         by_name = not addresses and (
             error.category is not Category.NOT_PARTNER or not policy.partner_set.resolves(url.host)
         )
         return Finding(target, False, error.category, error.reason, _layers(error.category, policy, by_name))
-
-
-def _is_egress_host(host: str, policy: Policy) -> bool:
-    return any(pattern in policy.egress_hosts for pattern in patterns_for(host))
 
 
 def _judge_egress_host(target: str, host: str, policy: Policy, offline: bool) -> Finding:
@@ -162,11 +158,9 @@ def _layers(category: str, policy: Policy, by_name: bool) -> list[Layer]:
     packets = [Layer.NFTABLES, Layer.NETWORKPOLICY] if egress != "proxy" else []
     gateway = [Layer.GATEWAY] if egress == "gateway" else []
     resolver = [Layer.RESOLVER] if by_name else []
+    if category in SEEN_BY_THE_CLIENT_ALONE:
+        return [Layer.CLIENT]
     match category:
-        case (
-            Category.MALFORMED_URL | Category.URL_TOO_LONG | Category.SCHEME | Category.CREDENTIALS | Category.FRAGMENT
-        ):
-            return [Layer.CLIENT]
         case Category.INTERNAL_NAME:
             return [Layer.CLIENT, Layer.RESOLVER]
         case Category.NOT_PARTNER:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from netpolicy.cli.options import DEFAULT_NAMESPACE, Context, Json, Kubeconfig, show
+from netpolicy.cli.options import Context, Json, Kubeconfig, show
 from netpolicy.core.errors import GuardError
-from netpolicy.render.layout import checked_namespace
+from netpolicy.render.layout import DEFAULT_NAMESPACE, checked_namespace
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"([0-9]{1,6})([smhd])"

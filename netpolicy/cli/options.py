@@ -13,11 +13,9 @@ from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
 from netpolicy.namespace import Namespace
 from netpolicy.render.documents import read_documents
-from netpolicy.render.layout import IMAGE_FILE, NAME, POLICY_FILE, RESOLVER, Manifest
+from netpolicy.render.layout import DEFAULT_NAMESPACE, IMAGE_FILE, NAME, POLICY_FILE, RESOLVER, Manifest
 from netpolicy.render.pod_config import Deployed, read_pod_files
 from netpolicy.render.workloads import field, objects_in
-
-DEFAULT_NAMESPACE = "agents"
 
 PolicyFile = Annotated[
     Path | None,

@@ -9,7 +9,7 @@ from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile, load_po
 from netpolicy.core.errors import GuardError
 from netpolicy.render.everything import every_file
 from netpolicy.render.guard import Guard, egress_of, services_for
-from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, checked_namespace
+from netpolicy.render.layout import CANARY, DEFAULT_NAMESPACE, GATEWAY, RESOLVER, checked_namespace
 
 
 def _address_of(role: str) -> Any:
@@ -19,7 +19,7 @@ def _address_of(role: str) -> Any:
 def render(
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write.")] = Path("rendered"),
     policy: PolicyFile = None,
-    namespace: Annotated[str, typer.Option("--namespace", "-n", help="The guarded namespace.")] = "agents",
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="The guarded namespace.")] = DEFAULT_NAMESPACE,
     image: Annotated[str, typer.Option(help="The guard's image.")] = "callback-guard",
     direct_egress: Annotated[bool, typer.Option("--direct-egress", help="As for a stack with direct_egress.")] = False,
     create_namespace: Annotated[bool, typer.Option(help="Also write the guarded namespace itself.")] = True,

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from netpolicy.cli.options import DEFAULT_NAMESPACE, Context, Json, Kubeconfig, PolicyFile, load_policy, show
-from netpolicy.render.layout import checked_namespace
+from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile, load_policy, show
+from netpolicy.render.layout import DEFAULT_NAMESPACE, checked_namespace
 
 
 def survey(

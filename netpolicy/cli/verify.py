@@ -12,6 +12,7 @@ from rich.text import Text
 from netpolicy.cli.options import Context, Json, Kubeconfig, Netns, Pid, load_policy, open_namespace, show
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
+from netpolicy.render.layout import DEFAULT_NAMESPACE
 from netpolicy.verify import CALLBACK_VARIABLE
 from netpolicy.verify.local import verify_namespace
 from netpolicy.verify.report import Report, Status
@@ -52,7 +53,7 @@ def verify(
 
         intended = Policy.load(policy) if policy else None
         cluster = Cluster(kubeconfig, context)
-        report = verify_cluster(cluster, namespace or "agents", callback_url, pod, intended, all_pods=all_pods)
+        report = verify_cluster(cluster, namespace or DEFAULT_NAMESPACE, callback_url, pod, intended, all_pods=all_pods)
     elif namespace or pod or all_pods:
         raise GuardError(
             "--all-pods, --namespace and --pod are for a cluster, --netns and --pid for this machine; give one kind"

@@ -66,6 +66,9 @@ class Cluster:
                 return
             query["continue"] = page["metadata"]["continue"]
 
+    def endpoint_slices(self, service: str, namespace: str) -> Iterator[Manifest]:
+        return self.list("EndpointSlice", namespace, {"kubernetes.io/service-name": service})
+
     def create(self, new: Manifest, *, dry_run: bool = False) -> Manifest:
         query = {"fieldManager": NAME, **({"dryRun": "All"} if dry_run else {})}
         path = _path(new["kind"], new["metadata"].get("namespace"), version=new.get("apiVersion"))

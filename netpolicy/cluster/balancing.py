@@ -52,7 +52,7 @@ def _pod_ranges(cluster: Cluster, intent: Policy) -> Iterator[Network]:
 def _targets(cluster: Cluster, name: str, service: FoundService, earlier: tuple[int, ...]) -> tuple[int, ...]:
     """The numbers of the pods' ports. One that goes by a name has a number only while there are pods."""
     namespace, _, short = name.partition("/")
-    slices = cluster.list("EndpointSlice", namespace, {"kubernetes.io/service-name": short})
+    slices = cluster.endpoint_slices(short, namespace)
     told = [each for part in slices for each in part.get("ports") or () if each.get("port")]
     behind: dict[int, set[int]] = {}
     for each in (cluster.get("Service", short, namespace) or {"spec": {"ports": []}})["spec"]["ports"]:

@@ -75,7 +75,7 @@ def _dependency(cluster: Cluster, name: str, guard: Guard) -> FoundService:
         raise PolicyError(f"Service {name} does not exist; create it first, or remove its exception")
     asked = {peer.port for peer in guard.intent.service_exceptions if peer.service == name}
     tcp = {each["port"]: each for each in service["spec"].get("ports", []) if each.get("protocol", "TCP") == "TCP"}
-    slices = list(cluster.list("EndpointSlice", namespace, {"kubernetes.io/service-name": short}))
+    slices = list(cluster.endpoint_slices(short, namespace))
     _require_ordinary(cluster, service, guard, slices)
 
     closed = {number: reason for number, each in tcp.items() if (reason := _why_closed(each, slices))}

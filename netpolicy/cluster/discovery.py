@@ -57,7 +57,7 @@ def control_plane(cluster: Cluster) -> list[Address]:
         raise ClusterError(f"cannot resolve the API server's name {cluster.host}: {error.strerror}") from None
     for service in cluster.list("Service", "default", {"component": "apiserver"}):
         found += service["spec"]["clusterIPs"]
-    for part in cluster.list("EndpointSlice", "default", {"kubernetes.io/service-name": "kubernetes"}):
+    for part in cluster.endpoint_slices("kubernetes", "default"):
         found += [address for endpoint in part["endpoints"] or () for address in endpoint["addresses"]]
     return [address for address in map(ip_address, dict.fromkeys(found)) if not address.is_loopback]
 

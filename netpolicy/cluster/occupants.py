@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, loaded_rules
-from netpolicy.render.layout import STAND_IN, Manifest, labels
+from netpolicy.render.layout import STAND_IN, Manifest, has_role
 from netpolicy.render.pod import DIGEST_VARIABLE, firewall_of
 from netpolicy.render.registries import registries_in
 from netpolicy.render.workloads import pod_specs
@@ -51,7 +51,7 @@ def newest_ready(cluster: Cluster, namespace: str) -> Manifest | None:
 
 
 def is_stand_in(pod: Manifest) -> bool:
-    return bool(labels(STAND_IN).items() <= pod["metadata"].get("labels", {}).items())
+    return has_role(pod, STAND_IN)
 
 
 def _has_finished(job: Manifest) -> bool:

@@ -33,3 +33,9 @@ class Category(StrEnum):
     PORT = "port"
     CREDENTIALS = "credentials"
     FRAGMENT = "fragment"
+
+
+# No other layer gets to see the text of a URL.
+SEEN_BY_THE_CLIENT_ALONE = frozenset(
+    (Category.MALFORMED_URL, Category.URL_TOO_LONG, Category.SCHEME, Category.CREDENTIALS, Category.FRAGMENT)
+)

@@ -82,6 +82,9 @@ class PartnerSet:
         """Whether a callback to this address is allowed under some name."""
         return not self.restricts or any(not cidrs or contains(cidrs, address) for cidrs in self.ranges.values())
 
+    def is_egress_host(self, host: str) -> bool:
+        return any(pattern in self.egress_hosts for pattern in patterns_for(host))
+
     def resolves(self, host: str) -> bool:
         """Whether the pod may look this name up."""
         return self.open_patterns is None or not self.open_patterns.isdisjoint(patterns_for(host))

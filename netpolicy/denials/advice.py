@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.dependencies import with_dependencies
-from netpolicy.core.category import Category
+from netpolicy.core.category import SEEN_BY_THE_CLIENT_ALONE, Category
 from netpolicy.core.document import PolicyError
-from netpolicy.core.names import canonical_name, domains_of, patterns_for
+from netpolicy.core.names import canonical_name, domains_of
 from netpolicy.core.policy import Policy
 from netpolicy.denials.lines import EGRESS_DENIED, REFUSED_NAME, UNLOGGED, Denied
 from netpolicy.render.guard import Guard
+from netpolicy.render.haproxy import NO_HOSTNAME, POD_LIMIT
 from netpolicy.render.layout import Manifest
 from netpolicy.verify.report import Layer
 
@@ -24,8 +25,7 @@ _BY_HAND = "An exception with this host, its port, and its address or cidrs woul
 _METADATA_NAMES = ("metadata", "metadata.google.internal", "instance-data.ec2.internal")
 _BAD_URL = f"{_NEVER}: the caller must give a plain https URL on port 443."
 _BY_REASON: dict[str, str] = {
-    **dict.fromkeys((Category.MALFORMED_URL, Category.URL_TOO_LONG, Category.SCHEME, Category.PORT), _BAD_URL),
-    **dict.fromkeys((Category.CREDENTIALS, Category.FRAGMENT), _BAD_URL),
+    **dict.fromkeys((*SEEN_BY_THE_CLIENT_ALONE, Category.PORT), _BAD_URL),
     Category.METADATA: _METADATA,
     Category.CONTROL_PLANE: _API_SERVER,
     Category.UNSPECIFIED: f"{_NEVER}: the name has a forbidden address. `netpolicy check URL`, outside the pod, "
@@ -38,8 +38,8 @@ _BY_REASON: dict[str, str] = {
     REFUSED_NAME: "It is outside partners and egress_hosts, or in deny_domains. The log leaves out a name that may "
     "be a callback's, or that was asked with EDNS.",
     UNLOGGED: "In so many seconds the pod asked for more refused names than the resolver logs.",
-    "no_hostname": f"{_NEVER}: the gateway needs a hostname in the TLS handshake. Use a name, not an address.",
-    "pod_limit": "The pod is over its limit at the gateway. Reuse connections, or raise servers.connections_per_pod.",
+    NO_HOSTNAME: f"{_NEVER}: the gateway needs a hostname in the TLS handshake. Use a name, not an address.",
+    POD_LIMIT: "The pod is over its limit at the gateway. Reuse connections, or raise servers.connections_per_pod.",
 }
 _FIREWALL = (
     "The firewall tells only how many since the pod started. It refuses all but HTTPS to public hosts, and so also a "
@@ -65,7 +65,7 @@ class Adviser:
         if denied.host and (denied.layer is Layer.RESOLVER or denied.reason == Category.NOT_PARTNER):
             return self._on_name(denied.host, denied.layer)
         if denied.reason == Category.NOT_PARTNER and not denied.is_callback:
-            return Advice(_BY_REASON["no_hostname"])
+            return Advice(_BY_REASON[NO_HOSTNAME])
         if denied.is_callback and denied.reason in (Category.METADATA, Category.CONTROL_PLANE):
             return Advice(f"{_NEVER}, and nobody calls back there by mistake. The client's log has the task's id.")
         if denied.reason in _BY_REASON:
@@ -90,12 +90,9 @@ class Adviser:
             return Advice(f"It is under {domain}, in deny_domains. {_BY_HAND}")
         if "." not in host or policy.is_internal(host):
             return Advice(f"Only a private resolver knows this name. {_BY_HAND}")
-        listed = any(pattern in policy.egress_hosts for pattern in patterns_for(host))
-        if (
-            listed
-            or not policy.partner_set.restricts
-            or (layer is Layer.RESOLVER and policy.partner_set.resolves(host))
-        ):
+        partners = policy.partner_set
+        resolves_now = layer is Layer.RESOLVER and partners.resolves(host)
+        if partners.is_egress_host(host) or not partners.restricts or resolves_now:
             return Advice(_ALLOWED_NOW)
         if self._guard.facts.egress == "direct":
             return Advice("Direct egress goes by addresses alone. Add it to partners, with its cidrs.")

@@ -19,7 +19,7 @@ from netpolicy.denials.lines import Denied, from_client, from_gateway, from_reso
 from netpolicy.denials.logs import Logs
 from netpolicy.denials.owners import Owners
 from netpolicy.denials.report import Report, Row
-from netpolicy.render.layout import GATEWAY, RESOLVER, Manifest, labels, servers_namespace
+from netpolicy.render.layout import GATEWAY, RESOLVER, Manifest, has_role, servers_namespace
 from netpolicy.render.pod_config import Deployed
 from netpolicy.verify.report import Layer
 
@@ -44,7 +44,7 @@ def recent_denials(cluster: Cluster, logs: Logs, namespace: str, seconds: int, o
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         jobs = []
         for role in [RESOLVER, GATEWAY] if deployed.facts.egress == "gateway" else [RESOLVER]:
-            replicas = [pod for pod in servers if _has_role(pod, role)]
+            replicas = [pod for pod in servers if has_role(pod, role)]
             jobs += [threads.submit(reading.server, pod, role) for pod in replicas]
             if not replicas:
                 reading.missed(role, "it has no pod")
@@ -161,7 +161,3 @@ def _lookups(times: list[datetime]) -> int:
 
 def _name(pod: Manifest) -> str:
     return str(pod["metadata"]["name"])
-
-
-def _has_role(pod: Manifest, role: str) -> bool:
-    return bool(labels(role).items() <= pod["metadata"].get("labels", {}).items())

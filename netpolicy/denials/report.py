@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from itertools import groupby
 
 from netpolicy.render.layout import Manifest, some_of
+from netpolicy.render.text import printable
 
 ROWS_A_POD = 20
 BLIND_SPOTS = (
@@ -59,8 +60,7 @@ class Report:
         return {**asdict(self), "cannot_see": BLIND_SPOTS}
 
     def as_lines(self) -> list[str]:
-        """No control character from the cluster reaches the terminal."""
-        return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in self._lines()]
+        return [printable(line) for line in self._lines()]
 
     def _lines(self) -> Iterator[str]:
         for (pod, address), group in groupby(self.denials, lambda row: (row.pod, row.pod_address)):

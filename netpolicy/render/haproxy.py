@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import resources
 
 from netpolicy.core import ports
-from netpolicy.core.category import Category
+from netpolicy.core.category import SEEN_BY_THE_CLIENT_ALONE, Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.render.capacity import POD_SIDE_BUFFER, Capacity
@@ -19,8 +19,8 @@ from netpolicy.render.text import HEADER, block, document, port_range
 HEALTH_PATH = "/healthz"
 POD_LIMIT, NO_HOSTNAME = "pod_limit", "no_hostname"  # the reasons for a denial that only the gateway has
 
-_OF_URLS = {Category.MALFORMED_URL, Category.URL_TOO_LONG, Category.SCHEME, Category.CREDENTIALS, Category.FRAGMENT}
-_REASONS = [*(each for each in Category if each not in {*_OF_URLS, Category.INTERNAL_NAME}), NO_HOSTNAME, POD_LIMIT]
+_NEVER_SEEN_HERE = {*SEEN_BY_THE_CLIENT_ALONE, Category.INTERNAL_NAME}
+_REASONS = [*(each for each in Category if each not in _NEVER_SEEN_HERE), NO_HOSTNAME, POD_LIMIT]
 _REFUSALS, _OBSERVERS = 256, 32  # connections at once
 _CHOOSER_SOCKET, _CHOOSING_SECONDS = "chooser", 10
 _QUERIES_FOR_A_TURN = 64  # a turn makes at most 8 queries a second, so a pod gets an eighth of the gateway's

@@ -10,6 +10,7 @@ from netpolicy.core.document import PolicyError
 Manifest = dict[str, Any]
 
 NAME = "callback-guard"  # of the ConfigMap, its volume and the NetworkPolicy in the guarded namespace
+DEFAULT_NAMESPACE = "agents"
 FIREWALL = "callback-guard-firewall"  # the init container
 FOLDER = "/etc/netpolicy"
 POLICY_FILE = "policy.json"
@@ -59,6 +60,10 @@ def servers_namespace(namespace: str) -> str:
 
 def labels(role: str) -> dict[str, str]:
     return {"app.kubernetes.io/name": NAME, "app.kubernetes.io/component": role}
+
+
+def has_role(found: Manifest, role: str) -> bool:
+    return bool(labels(role).items() <= found["metadata"].get("labels", {}).items())
 
 
 def manifest(

@@ -17,6 +17,11 @@ def document(lines: Iterable[str]) -> str:
     return HEADER + "".join(f"{line}\n" for line in lines)
 
 
+def printable(line: str) -> str:
+    """With escapes, so that no control character from the cluster reaches the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+
+
 def port_range(ports: range, separator: str = "-") -> str:
     return f"{ports[0]}{separator}{ports[-1]}"
 

@@ -18,7 +18,7 @@ from netpolicy.render.text import HEADER, block, document
 from netpolicy.render.unbound_running import RUNNING
 
 SINKS = {4: "0.0.0.0", 6: "::"}
-_KINDS = {4: "A", 6: "AAAA"}
+RECORD_TYPES = {4: "A", 6: "AAAA"}
 
 # Names with which verification sees the filters work.
 _OWN_ZONE = "netpolicy.alt"
@@ -65,7 +65,9 @@ def unbound_files(policy: Policy, cluster: ClusterNames | None = None) -> dict[s
     }
     zones = {}
     if names:
-        records = [f"{name} {_KINDS[a.version]} {a}" for name, addresses in cluster.services.items() for a in addresses]
+        records = [
+            f"{name} {RECORD_TYPES[a.version]} {a}" for name, addresses in cluster.services.items() for a in addresses
+        ]
         zone = _zone(_EXCEPTIONS, records)
         files |= _following(policy, cluster, zone) if policy.moving_exceptions else {_EXCEPTIONS: zone}
         zones[_EXCEPTIONS] = f"{_WRITABLE}/{_EXCEPTIONS}" if policy.moving_exceptions else _EXCEPTIONS
@@ -164,7 +166,7 @@ auth-zone:
 
 
 def _sinks(policy: Policy) -> Iterator[str]:
-    for family, kind in _KINDS.items():
+    for family, kind in RECORD_TYPES.items():
         for network in policy.table.networks[family]:
             yield f'response-ip: {network} redirect  response-ip-data: {network} "{kind} {SINKS[family]}"'
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 from netpolicy.render.layout import Manifest, some_of
+from netpolicy.render.text import printable
 
 BLIND_SPOTS = (
     "CronJobs, Helm hooks and other pods that did not run meanwhile",
@@ -55,11 +56,10 @@ class Report:
         return {"ok": self.ok, **asdict(self), "exceptions": self.exceptions, "can_miss": BLIND_SPOTS}
 
     def as_lines(self) -> list[str]:
-        """No control character from the cluster reaches the terminal."""
         lines = [line for title, body in self._sections() if body for line in (title, *body, "")]
         counts = f"{len(self.watched)} watched, {len(self.not_watched)} not watched"
         lines.append(f"namespace {self.namespace}: {len(self.refused)} refused, {len(self.denied)} denied; {counts}")
-        return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines]
+        return [printable(line) for line in lines]
 
     def _sections(self) -> Iterator[tuple[str, list[str]]]:
         refused = [line for subject, reasons in self.refused.items() for line in _item(subject, *reasons)]

@@ -15,7 +15,7 @@ from netpolicy.render.admission import admission_name
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import FIREWALL, servers_namespace
 from netpolicy.render.nftables import executor_rules
-from netpolicy.verify.probers import stand_in
+from netpolicy.verify.probers import may_pass_in_a_moment, stand_in
 from netpolicy.verify.session import Session
 
 _REWRITTEN = {"ECONNREFUSED": True, "EHOSTUNREACH": False, "EACCES": False}
@@ -35,8 +35,8 @@ def sees_socket_balancing(cluster: Cluster, facts: Facts) -> bool | None:
         try:
             return temporary.enter_context(stand_in(cluster, facts, home, policy, rules))[1]
         except ClusterError as error:
-            if f"'{admission_name(facts.namespace, 'servers')}'" in str(error) or "serviceaccount" in str(error):
-                return None  # not yet
+            if may_pass_in_a_moment(error, admission_name(facts.namespace, "servers")):
+                return None
             raise
 
     with naming_the_kernel(), ExitStack() as temporary:

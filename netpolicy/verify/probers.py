@@ -78,6 +78,11 @@ def stand_in(
             yield running, session
 
 
+def may_pass_in_a_moment(error: ClusterError, admission_policy: str) -> bool:
+    """Whether a stand-in was refused by that policy, which has just changed, or for want of a new ServiceAccount."""
+    return f"'{admission_policy}'" in str(error) or "serviceaccount" in str(error)
+
+
 @contextmanager
 def prober_beside(cluster: Cluster, pod: Manifest) -> Iterator[Session]:
     """From the image of the pod's own firewall, which never changes: the pod may lack the pull secret for another."""

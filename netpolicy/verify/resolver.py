@@ -7,12 +7,11 @@ from ipaddress import ip_address
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.table import contains
-from netpolicy.render.unbound import MIXED_NAME, SINKS
+from netpolicy.render.unbound import MIXED_NAME, RECORD_TYPES, SINKS
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Probe, Session
 from netpolicy.verify.targets import STRANGER
 
-_KINDS = {4: "A", 6: "AAAA"}
 _INTERNAL = {
     "cluster name": "kubernetes.default.svc.cluster.local",
     "metadata name": "metadata.google.internal",
@@ -31,7 +30,7 @@ def resolver_answers(session: Session, policy: Policy) -> Check:
 
 
 def resolve(session: Session, policy: Policy, name: str) -> list[Address]:
-    answers = session.run([_query(policy, name, kind) for kind in _KINDS.values()])
+    answers = session.run([_query(policy, name, kind) for kind in RECORD_TYPES.values()])
     return [ip_address(address) for answer in answers for address in answer["addresses"]]
 
 
@@ -42,9 +41,8 @@ def resolver_checks(session: Session, policy: Policy) -> Iterator[Check]:
     for label, answer in zip(refused, session.run([_query(policy, n, "A") for n in refused.values()]), strict=True):
         yield check(Layer.RESOLVER, label, answer["code"] == "REFUSED", "denied", f"NOT DENIED: {answer['code']}")
 
-    for family, answer in zip(
-        _KINDS, session.run([_query(policy, MIXED_NAME, k) for k in _KINDS.values()]), strict=True
-    ):
+    mixed = session.run([_query(policy, MIXED_NAME, kind) for kind in RECORD_TYPES.values()])
+    for family, answer in zip(RECORD_TYPES, mixed, strict=True):
         problem = f"NOT DENIED: {', '.join(answer['addresses']) or answer['code']}"
         yield check(
             Layer.RESOLVER, f"mixed IPv{family} answer", answer["addresses"] == [SINKS[family]], "denied", problem

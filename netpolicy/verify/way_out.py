@@ -14,12 +14,13 @@ from netpolicy.cluster.occupants import newest_ready
 from netpolicy.core import ports
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
+from netpolicy.render.admission import admission_name
 from netpolicy.render.balancing import BalancedPolicy
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import NAME, servers_namespace
+from netpolicy.render.layout import servers_namespace
 from netpolicy.render.unbound import NOWHERE_NAME
 from netpolicy.verify.node_trial import is_rewritten
-from netpolicy.verify.probers import prober_beside, stand_in
+from netpolicy.verify.probers import may_pass_in_a_moment, prober_beside, stand_in
 from netpolicy.verify.session import Session
 from netpolicy.verify.targets import PUBLIC
 
@@ -99,8 +100,8 @@ def _session_in_the_namespace(cluster: Cluster, guard: Guard, temporary: ExitSta
         try:
             return temporary.enter_context(stand_in(cluster, guard.facts, namespace, guard.policy))[1]
         except ClusterError as error:
-            if f"'{NAME}.{namespace}.pods'" in str(error) or "serviceaccount" in str(error):
-                return None  # not yet
+            if may_pass_in_a_moment(error, admission_name(namespace, "pods")):
+                return None
             # A full quota, or a rule of the cluster's own, leaves no room for a stand-in. An executor will do.
             pod = newest_ready(cluster, namespace) if error.status and "PodSecurity" not in str(error) else None
             if way_out_moved or not pod:
