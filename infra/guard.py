@@ -155,6 +155,7 @@ class EgressGuard(pulumi.ComponentResource):
     def _schedule(self, when: str, callback_url: pulumi.Input[str]) -> None:
         update = self._update
         self.before_any_change(lambda cluster, plan: scheduling.require_a_schedule(cluster, plan, when))
+        # Pulumi awaits it before the program ends.
         self._scheduled = self._then(
             self._finished,
             lambda: scheduling.deploy(

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from netpolicy.cli import apply, check, denials, init, inject, patch, render, survey, verify
-from netpolicy.cli.options import note
+from netpolicy.cli.output import note
 from netpolicy.core.errors import GuardError
 
 app = typer.Typer(

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from netpolicy.cli.options import Json, Netns, Pid, PolicyFile, load_policy, open_namespace, show
+from netpolicy.cli.inputs import load_policy, open_namespace
+from netpolicy.cli.options import Json, Netns, Pid, PolicyFile
+from netpolicy.cli.output import show
 from netpolicy.namespace import apply_rules
 
 

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from netpolicy.cli.options import Context, Json, Kubeconfig, show
+from netpolicy.cli.options import Context, Json, Kubeconfig
+from netpolicy.cli.output import show
 from netpolicy.core.errors import GuardError
 from netpolicy.render.layout import DEFAULT_NAMESPACE, checked_namespace
 

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from netpolicy.cli.options import Json, show
+from netpolicy.cli.options import Json
+from netpolicy.cli.output import show
 from netpolicy.core.errors import GuardError
 
 _DISTRIBUTION = "a2a-callback-guard"

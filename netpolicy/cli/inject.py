@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from netpolicy.cli.options import Context, GuardFile, Kubeconfig, load_guard, note
+from netpolicy.cli.inputs import load_guard
+from netpolicy.cli.options import Context, GuardFile, Kubeconfig
+from netpolicy.cli.output import note
 from netpolicy.render.documents import ManifestError, edit_documents
 from netpolicy.render.guarded import guard_in_place, name_of
 from netpolicy.render.layout import some_of

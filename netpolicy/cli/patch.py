@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
-from netpolicy.cli.options import Context, GuardFile, Json, Kubeconfig, load_guard, naming, note, objects_of, show
+from netpolicy.cli.inputs import load_guard, naming, objects_of
+from netpolicy.cli.options import Context, GuardFile, Json, Kubeconfig
+from netpolicy.cli.output import note, show
 from netpolicy.core.errors import GuardError
 from netpolicy.render.documents import write_document
 from netpolicy.render.guarded import container_names, guard_in_place, merge_patch

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile, load_policy, show
+from netpolicy.cli.inputs import load_policy
+from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile
+from netpolicy.cli.output import show
 from netpolicy.core.errors import GuardError
 from netpolicy.render.everything import every_file
 from netpolicy.render.guard import Guard, egress_of, services_for

@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile, load_policy, show
+from netpolicy.cli.inputs import load_policy
+from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile
+from netpolicy.cli.output import show
 from netpolicy.render.layout import DEFAULT_NAMESPACE, checked_namespace
 
 

@@ -9,7 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from netpolicy.cli.options import Context, Json, Kubeconfig, Netns, Pid, load_policy, open_namespace, show
+from netpolicy.cli.inputs import load_policy, open_namespace
+from netpolicy.cli.options import Context, Json, Kubeconfig, Netns, Pid
+from netpolicy.cli.output import show
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
 from netpolicy.render.layout import DEFAULT_NAMESPACE

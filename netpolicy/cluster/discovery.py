@@ -17,13 +17,13 @@ from netpolicy.render.layout import CANARY, Manifest, manifest
 def with_cluster_addresses(facts: Facts, intent: Policy, cluster: Cluster) -> Facts:
     pods: list[Network] = []
     of_nodes: list[Network] = []
-    untold = False
+    some_node_has_no_range = False
     for node in cluster.list("Node"):
         told = node.get("spec", {}).get("podCIDRs", [])
-        untold |= not told
+        some_node_has_no_range |= not told
         pods += map(ip_network, told)
         of_nodes += map(ip_network, _node_addresses(node))
-    if (untold or not pods) and not intent.cluster_cidrs:
+    if (some_node_has_no_range or not pods) and not intent.cluster_cidrs:
         raise PolicyError("cluster_cidrs: is required, since this cluster does not tell its pod range")
 
     services = _service_ranges(cluster) or facts.service_cidrs

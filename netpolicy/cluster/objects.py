@@ -14,11 +14,11 @@ def differences(cluster: Cluster, objects: Iterable[Manifest]) -> Iterator[str]:
     for wanted in objects:
         if not (live := cluster.counterpart(wanted)):
             yield f"{describe(wanted)} is missing"
-        elif _essence(live) != _essence(wanted):
+        elif _compared_fields(live) != _compared_fields(wanted):
             yield f"{describe(wanted)} was changed"
 
 
-def _essence(found: Manifest) -> object:
+def _compared_fields(found: Manifest) -> object:
     """What the guard depends on. An autoscaler or a webhook may change the rest."""
     spec = found.get("spec", {})
     match found["kind"]:
@@ -27,8 +27,8 @@ def _essence(found: Manifest) -> object:
         case kind if "AdmissionPolicy" in kind:
             return _without_defaults(spec)
         case "Service":
-            doors = [(p["port"], p.get("targetPort", p["port"]), p.get("protocol", "TCP")) for p in spec["ports"]]
-            return spec.get("selector"), spec["clusterIP"], doors
+            ports = [(p["port"], p.get("targetPort", p["port"]), p.get("protocol", "TCP")) for p in spec["ports"]]
+            return spec.get("selector"), spec["clusterIP"], ports
         case "Deployment":
             image = found["metadata"].get("annotations", {}).get(IMAGE_ANNOTATION)
             return image, mounted_config(spec["template"]["spec"])["name"]

@@ -74,7 +74,9 @@ def _earlier_openings(guard: Guard, previous: Deployed, occupants: Occupants) ->
     earlier: list[tuple[str, list[Manifest]]] = []
     if occupants.rules - previous.current_checksums:
         earlier += (previous.facts.earlier_openings or {}).items()
-    if occupants.rules and _openings(previous.guard.firewall_policy) != _openings(guard.firewall_policy):
+    if occupants.rules and _firewall_openings(previous.guard.firewall_policy) != _firewall_openings(
+        guard.firewall_policy
+    ):
         earlier += openings(previous.guard)
     declared = {peer.host for peer in (*guard.intent.exceptions, *guard.policy.exceptions)}
     known = [rule for _, rules in openings(guard) for rule in rules]
@@ -94,12 +96,12 @@ def _firewall_still_serves(previous: Deployed, guard: Guard) -> bool:
         refused += old.deny_cidrs  # pods of that version list these too
     return (
         previous.facts.version in _SAME_FIREWALL
-        and _openings(previous.guard.firewall_policy) == _openings(guard.firewall_policy)
+        and _firewall_openings(previous.guard.firewall_policy) == _firewall_openings(guard.firewall_policy)
         and all(map(guard.policy.table.covers, refused))
     )
 
 
-def _openings(policy: Policy) -> object:
+def _firewall_openings(policy: Policy) -> object:
     peers = {(peer.address, peer.port) for peer in (policy.proxy, *policy.fixed_exceptions) if peer}
     ranges = {(network, peer.port) for peer in policy.moving_exceptions for network in policy.ranges_of(peer)}
     dialled = (policy.table.networks, policy.partner_set.open_ranges) if policy.egress == "direct" else None

@@ -22,7 +22,7 @@ class Partner(Section):
     """The receiver's addresses. Absent: wherever `host` resolves to, if that is public."""
 
     @model_validator(mode="after")
-    def _names_something(self) -> Self:
+    def _require_host_or_cidrs(self) -> Self:
         if not self.cidrs and (self.host is None or "cidrs" in self.model_fields_set):
             raise ValueError("a partner needs a host, a list of cidrs that is not empty, or both")
         return self

@@ -45,7 +45,7 @@ class Endpoint(Section):
     """Needed when `address` belongs to a Service."""
 
 
-def _no_way_around(port: int) -> int:
+def _require_openable_port(port: int) -> int:
     if port in NEVER_OPENED:
         raise ValueError(f"port {port} is never an exception, since {NEVER_OPENED[port]}")
     return port
@@ -57,7 +57,7 @@ def _service_name(text: str) -> str:
     return text.lower()
 
 
-OpenPort = Annotated[Port, AfterValidator(_no_way_around)]
+OpenPort = Annotated[Port, AfterValidator(_require_openable_port)]
 
 
 class Dependency(Endpoint):
@@ -105,7 +105,7 @@ class MovingDependency(Section):
 _FORMS: dict[str, type[Section]] = {"address": Dependency, "service": ServiceDependency, "cidrs": MovingDependency}
 
 
-def _in_its_form(value: object, _: object) -> object:
+def _parse_exception(value: object, _: object) -> object:
     """Chosen by its keys, so that an error speaks of that form alone."""
     if isinstance(value, tuple(_FORMS.values())):
         return value
@@ -116,4 +116,4 @@ def _in_its_form(value: object, _: object) -> object:
     return _FORMS[keys[0]].model_validate(value)
 
 
-AnyDependency = Annotated[Dependency | ServiceDependency | MovingDependency, WrapValidator(_in_its_form)]
+AnyDependency = Annotated[Dependency | ServiceDependency | MovingDependency, WrapValidator(_parse_exception)]

@@ -72,7 +72,7 @@ class _Reading:
     executors: set[str]
     not_read: dict[str, set[str]] = field(default_factory=dict)
     _seen: dict[tuple[str | Address, Denied], tuple[int, datetime | None]] = field(default_factory=dict)
-    _asked: dict[tuple[str | Address, Denied], list[datetime]] = field(default_factory=dict)
+    _lookup_times: dict[tuple[str | Address, Denied], list[datetime]] = field(default_factory=dict)
     _lock: Lock = field(default_factory=Lock)
 
     def server(self, pod: Manifest, role: str) -> None:
@@ -95,7 +95,7 @@ class _Reading:
                     self._count(_name(pod), denied, time)
         if has_ended(pod) or not loaded_rules(pod):
             return
-        with self._trying(pod, "the firewall"):
+        with self._noting_failure(pod, "the firewall"):
             if count := firewall.refusals(self.cluster, pod):
                 self._count(_name(pod), Denied(Layer.NFTABLES, "refused"), None, count)
             elif not firewall.surely_counts(pod, self.deployed.rules):
@@ -117,7 +117,7 @@ class _Reading:
                 address=str(denied.address) if denied.address else None,
                 callback=denied.is_callback,
                 reason=denied.reason,
-                count=_lookups(self._asked[who, denied]) if denied.layer is Layer.RESOLVER else count,
+                count=_count_lookups(self._lookup_times[who, denied]) if denied.layer is Layer.RESOLVER else count,
                 last=f"{last.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if last else None,
                 advice=advice[denied].words,
                 add_to_policy=advice[denied].add,
@@ -128,18 +128,18 @@ class _Reading:
             count, last = self._seen.get((who, denied), (0, time))
             self._seen[who, denied] = count + more, max(filter(None, (last, time)), default=None)
             if time and denied.layer is Layer.RESOLVER:
-                self._asked.setdefault((who, denied), []).append(time)
+                self._lookup_times.setdefault((who, denied), []).append(time)
 
     def _lines(self, pod: Manifest, container: str, needed: bool = False) -> Iterator[tuple[datetime, str]]:
         """Of its present run and the one before. A node keeps no more."""
         status: Manifest = next((s for s in pod["status"].get("containerStatuses", ()) if s["name"] == container), {})
         runs = {False: status.get("state", {}), True: status.get("lastState", {})}
         for previous in (previous for previous, state in runs.items() if state.keys() & {"running", "terminated"}):
-            with self._trying(pod, "the log", needed):
+            with self._noting_failure(pod, "the log", needed):
                 yield from self.logs.read(pod, container, self.seconds, previous)
 
     @contextmanager
-    def _trying(self, pod: Manifest, what: str, needed: bool = False) -> Iterator[None]:
+    def _noting_failure(self, pod: Manifest, what: str, needed: bool = False) -> Iterator[None]:
         """One pod's trouble spoils no other's answer. Without the right to read the servers there is none to give."""
         try:
             yield
@@ -150,7 +150,7 @@ class _Reading:
             self.missed(_name(pod), f"{what}: {cause}")
 
 
-def _lookups(times: list[datetime]) -> int:
+def _count_lookups(times: list[datetime]) -> int:
     """A client that is refused asks again at once, and may meet another replica. So a second's lines count as one."""
     firsts: list[datetime] = []
     for time in sorted(times):

@@ -145,15 +145,15 @@ class _Rules:
         return _to(self._public() if ranges is None else self._blocks(ranges), _tcp(ports.HTTPS))
 
     def _public(self) -> Iterator[Manifest]:
-        for whole in self._spoken(_UNICAST):
+        for whole in self._of_cluster_families(_UNICAST):
             holes = [network for network in self.guard.policy.table.networks[whole.version] if network.overlaps(whole)]
             if all(hole.prefixlen > whole.prefixlen for hole in holes):
                 yield {"ipBlock": {"cidr": str(whole), "except": [str(hole) for hole in holes]}}
 
     def _blocks(self, networks: Iterable[Network]) -> list[Manifest]:
-        return [{"ipBlock": {"cidr": str(network)}} for network in collapse(self._spoken(networks))]
+        return [{"ipBlock": {"cidr": str(network)}} for network in collapse(self._of_cluster_families(networks))]
 
-    def _spoken(self, networks: Iterable[Network]) -> Iterator[Network]:
+    def _of_cluster_families(self, networks: Iterable[Network]) -> Iterator[Network]:
         return (network for network in networks if network.version in self.guard.facts.families)
 
 

@@ -83,13 +83,15 @@ def read_pod_files(files: Mapping[str, str], namespace: str) -> Deployed:
 
 def _compact(settings: dict[str, Any]) -> str:
     """A key a line, with no space and no prefix length on a single IPv4 address: 10,000 partners have to fit."""
-    lines = (f'"{key}":{json.dumps(_bare(value), separators=(",", ":"))}' for key, value in settings.items())
+    lines = (
+        f'"{key}":{json.dumps(_without_slash_32(value), separators=(",", ":"))}' for key, value in settings.items()
+    )
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def _bare(value: Any) -> Any:
+def _without_slash_32(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _bare(item) if key == "cidrs" else item for key, item in value.items()}
+        return {key: _without_slash_32(item) if key == "cidrs" else item for key, item in value.items()}
     if isinstance(value, list):
-        return [_bare(item) for item in value]
+        return [_without_slash_32(item) for item in value]
     return value if ":" in value else value.removesuffix("/32")

@@ -97,8 +97,8 @@ class Directory:
 
 
 def _service(found: Manifest) -> Service:
-    doors = found.get("status", {}).get("loadBalancer", {}).get("ingress", ())
-    external = [*found["spec"].get("externalIPs", ()), *(door["ip"] for door in doors if "ip" in door)]
+    ingress = found.get("status", {}).get("loadBalancer", {}).get("ingress", ())
+    external = [*found["spec"].get("externalIPs", ()), *(entry["ip"] for entry in ingress if "ip" in entry)]
     return Service(found["metadata"]["namespace"], found["metadata"]["name"], found["spec"], external)
 
 

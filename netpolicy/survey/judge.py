@@ -65,8 +65,8 @@ class Judge:
                 denial = Denial(f"Service {service} ({flow.protocol} {flow.port})", advice)
         else:
             denial = _to_loopback(flow) if flow.address.is_loopback else self._to_other(flow)
-        if denial and (fault := self._fault(flow, denial.exceptions)):
-            return Denial(denial.destination, fault)
+        if denial and (reason := self._why_no_exception(flow, denial.exceptions)):
+            return Denial(denial.destination, reason)
         return denial
 
     def _has_fixed_opening(self, flow: Flow, service: Service | None) -> bool:
@@ -139,7 +139,7 @@ class Judge:
         wider = (seen.supernet(new_prefix=length) for length in range(widest, seen.prefixlen))
         return next(filter(self._policy.table.covers, wider), seen)
 
-    def _fault(self, flow: Flow, entries: list[Manifest]) -> str:
+    def _why_no_exception(self, flow: Flow, entries: list[Manifest]) -> str:
         """Why no exception can open the flow. The entries get the checks that `pulumi up` would give them."""
         if flow.port == ports.DNS or flow.protocol == "UDP":
             return _DNS if flow.port == ports.DNS else _UDP

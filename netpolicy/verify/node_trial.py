@@ -18,7 +18,7 @@ from netpolicy.render.nftables import executor_rules
 from netpolicy.verify.probers import may_pass_in_a_moment, stand_in
 from netpolicy.verify.session import Session
 
-_REWRITTEN = {"ECONNREFUSED": True, "EHOSTUNREACH": False, "EACCES": False}
+_MEANS_REWRITTEN = {"ECONNREFUSED": True, "EHOSTUNREACH": False, "EACCES": False}
 _NOT_LOADED = ("the firewall rules do not load", f"container {FIREWALL} of pod")
 _CRASHED = ("do not load", "CrashLoopBackOff", "was restarted")
 
@@ -45,7 +45,7 @@ def sees_socket_balancing(cluster: Cluster, facts: Facts) -> bool | None:
 
 def is_rewritten(session: Session, address: str, port: int) -> bool | None:
     """For a Service that the pod's rules open by its address alone."""
-    return _REWRITTEN.get(session.one("connect", address=address, port=port, sources=list(ports.PROBE_SOURCES)))
+    return _MEANS_REWRITTEN.get(session.one("connect", address=address, port=port, sources=list(ports.PROBE_SOURCES)))
 
 
 @contextmanager

@@ -110,9 +110,9 @@ class _Executors:
     def probe_each(self, pods: list[Manifest]) -> list[Check]:
         """One check for each pod and layer. No callback is sent."""
         with ThreadPoolExecutor(PODS_AT_ONCE) as threads:
-            return [each for checks in threads.map(self._briefly, pods) for each in checks]
+            return [each for checks in threads.map(self._probe_own_layers, pods) for each in checks]
 
-    def _briefly(self, pod: Manifest) -> list[Check]:
+    def _probe_own_layers(self, pod: Manifest) -> list[Check]:
         policy, name = self.deployed.policy, pod["metadata"]["name"]
 
         def own_layers(session: Session, families: set[int]) -> Iterator[Check]:
@@ -124,10 +124,10 @@ class _Executors:
         except (ClusterError, ProberError) as error:
             checks = [unproven(Layer.NFTABLES, error)]
         by_layer = ([each for each in checks or () if each.layer is layer] for layer in Layer)
-        return [_as_one(f"pod {name}", of_a_layer) for of_a_layer in by_layer if of_a_layer]
+        return [_summed_up(f"pod {name}", of_a_layer) for of_a_layer in by_layer if of_a_layer]
 
 
-def _as_one(name: str, checks: list[Check]) -> Check:
+def _summed_up(name: str, checks: list[Check]) -> Check:
     failures = some_of((f"{each.name}: {each.detail}" for each in checks if each.status is Status.FAIL), "; ")
     passed = sum(each.status is Status.PASS for each in checks)
     if not failures and not passed:

@@ -25,7 +25,7 @@ PODS_AT_ONCE = 8
 MOST_PROBERS = 10  # in one pod's spec. Another is added only when the last has been killed
 _LIFETIME = 600  # seconds; ends what we started, should we be killed
 _PROBER = "prober"
-_BESIDE = "netpolicy-prober-"
+_NAME_PREFIX = "netpolicy-prober-"
 _FOREIGN_FIELDS = ("args", "env", "envFrom", "targetContainerName", "volumeMounts")
 
 
@@ -87,15 +87,15 @@ def may_pass_in_a_moment(error: ClusterError, admission_policy: str) -> bool:
 def prober_beside(cluster: Cluster, pod: Manifest) -> Iterator[Session]:
     """From the image of the pod's own firewall, which never changes: the pod may lack the pull secret for another."""
     [image] = (each["image"] for each in pod["spec"]["initContainers"] if each["name"] == FIREWALL)
-    earlier = [each for each in pod["spec"].get("ephemeralContainers", []) if each["name"].startswith(_BESIDE)]
+    earlier = [each for each in pod["spec"].get("ephemeralContainers", []) if each["name"].startswith(_NAME_PREFIX)]
     name = next((each["name"] for each in earlier if _is_usable(each, pod, image)), None)
     if not name:
         if len(earlier) >= MOST_PROBERS:
             raise ClusterError(
-                f"pod {pod['metadata']['name']} has {len(earlier)} containers {_BESIDE}N that ended or were altered, "
-                "and gets no more; replace the pod"
+                f"pod {pod['metadata']['name']} has {len(earlier)} containers {_NAME_PREFIX}N that ended or were "
+                "altered, and gets no more; replace the pod"
             )
-        name = f"{_BESIDE}{len(earlier) + 1}"  # two runs that add it at once add the same one
+        name = f"{_NAME_PREFIX}{len(earlier) + 1}"  # two runs that add it at once add the same one
         cluster.change(pod, {"spec": {"ephemeralContainers": [_container(name, image)]}}, "ephemeralcontainers")
     with prober_in(cluster, _once_running(cluster, pod, name), name) as session:
         yield session

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from netpolicy.cli import check
+from netpolicy.cli import findings
 
 
 @pytest.fixture
@@ -38,5 +38,5 @@ def test_a_partner_that_is_listed_too_is_allowed(ask):
 
 @pytest.mark.parametrize(("address", "verdict"), [("93.184.216.34", "pod only "), ("10.0.0.7", "denied ")])
 def test_its_addresses_must_be_public(ask, monkeypatch, address, verdict):
-    monkeypatch.setattr(check, "_resolve", lambda *_: [ip_address(address)])
+    monkeypatch.setattr(findings, "_resolve", lambda *_: [ip_address(address)])
     assert ask("https://api.example/")[1].startswith(verdict)
