@@ -1,10 +1,10 @@
 -- Starts choose_address.py, and asks it for the address of sess.name. The rules judge the answer afterwards.
 
 local socket_name, seconds = os.getenv("CHOOSER_SOCKET"), tonumber(os.getenv("CHOOSING_SECONDS"))
-local chooser -- its input, which stays open for as long as HAProxy runs
 
+-- The chooser ends when its input is closed. Held in a local, that would be garbage once this function has run.
 core.register_init(function()
-  chooser = io.popen("while kill -0 $PPID && ! python3 -I choose_address.py chooser.json; do sleep 2; done", "w")
+  CHOOSER_INPUT = io.popen("while kill -0 $PPID && ! python3 -I choose_address.py chooser.json; do sleep 2; done", "w")
 end)
 
 -- An answer serves for the rest of its second, so that a burst of connections asks once.
