@@ -119,8 +119,6 @@ defaults
   timeout tunnel 15m  # once the destination is dialled; outlasts a model API's longest silence
   timeout client-fin 30s
   option clitcpka
-  # One line a connection. A callback has no host here.
-  log-format "{_LOG_LINE}"
 
 frontend traffic
   # The guard's client: a PROXY header with the address that it checked, then TLS.
@@ -129,6 +127,8 @@ frontend traffic
 {block(map(bind, by_sni), 2)}
   maxconn {capacity.connections}
   log global
+  # One line a connection. A callback has no host here.
+  log-format "{_LOG_LINE}"
   acl pinned dst_port {pinned[0]} {pinned[1]}
   acl denied var(sess.denial) -m found
 
