@@ -13,6 +13,7 @@ RUNNING = (
     "num-queries-per-thread: 4096",  # more than the resolver's firewall lets one pod ask in a second
     "incoming-num-tcp: 500",
     "outgoing-num-tcp: 100",
+    "so-sndbuf: 0",  # the system's. Newer versions ask for 4 MiB, and warn on a node that grants less
     "",
     "# An upstream that is silent for a second is passed over, and gets a new chance five seconds later.",
     "infra-cache-min-rtt: 1000",

@@ -126,7 +126,9 @@ def _checksum(file: Path) -> str:
 @cache
 def _tls_context() -> ssl.SSLContext:
     """One for all probes, since loading the trust store takes far more CPU than a probe does."""
-    return ssl.create_default_context()
+    context = ssl.create_default_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 sets it, and then refuses many a private authority
+    return context
 
 
 def _socket(address: str, kind: socket.SocketKind) -> socket.socket:
