@@ -84,6 +84,11 @@ def run_nft(command: list[str], text: str) -> str:
         done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     except FileNotFoundError:
         raise NamespaceError(f"{command[0]} is not on the PATH; install nftables and util-linux") from None
+    if done.returncode < 0:
+        raise GuardError(
+            f"nft crashed (signal {-done.returncode}). Version 1.0 does so on rules that 1.1 has loaded, "
+            "such as a guarded pod's; use a newer nft"
+        )
     if done.returncode:
         raise NamespaceError(f"nft: {done.stderr.strip().partition(chr(10))[0]}")
     return done.stdout
