@@ -1,7 +1,7 @@
 # The guard's one image: the firewall init container, the resolver, the gateway and verification.
 # It holds no policy and none of our code. Each pod mounts those, so the image changes only for security updates.
 # /opt/verify has the libraries of a scheduled `netpolicy verify`. Nothing else that runs here loads them.
-ARG BASE=debian:bookworm-slim
+ARG BASE=debian:trixie-slim
 FROM ${BASE}
 ARG PIP_INDEX_URL
 RUN apt-get update \

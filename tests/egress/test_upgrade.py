@@ -13,6 +13,7 @@ from tests.lab.world import CALLBACK_URL
 
 HOOKS = {"host": "hooks.partner.example"}
 CONFIG = {
+    "image": images.RELEASED_GUARD,
     "executor": {"image": release.AGENT, "replicas": 1},
     "partners": [HOOKS],
     "deny_cidrs": ["161.26.0.0/16"],
@@ -30,6 +31,7 @@ def addresses(namespace):
 
 def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, verify):
     import_image(images.agent(SCRATCH / "released.tar", release.source(), release.AGENT))
+    import_image(images.released_guard())
     stack = Stack("released")
     stack.configure(**CONFIG)
     with stack.as_released():

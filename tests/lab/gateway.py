@@ -1,10 +1,8 @@
-"""The real HAProxy and Unbound, on the product's rendered configs, without a cluster."""
+"""The image's own HAProxy and Unbound, on the product's rendered configs, without a cluster."""
 
-import os
 import re
 import socket
 import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,15 +11,13 @@ import httpx
 
 from netpolicy.core import ports
 from netpolicy.render.haproxy import haproxy_files
-from netpolicy.render.unbound import unbound_files
-from tests.lab import authority, tools
+from netpolicy.render.layout import GATEWAY
+from netpolicy.render.servers import SERVERS
+from netpolicy.render.unbound import launcher, unbound_files
 from tests.lab.cache import run
+from tests.lab.container import CURRENT, in_image, write_config
 from tests.lab.network import own, within
 from tests.lab.waiting import eventually
-
-
-def install():
-    return tools.debian("haproxy") / "usr/sbin/haproxy", tools.debian("unbound") / "usr/sbin/unbound"
 
 
 def gateway_metrics(address):
@@ -56,8 +52,7 @@ def running_gateway(policy, namespace=None, capacity=None):
     """HAProxy at `policy.gateway`, in the lab's first namespace or a named one. Yields the path of its log."""
     if namespace is None:
         own(*map(str, policy.gateway))
-    command = [install()[0], "-db", "-f", "haproxy.cfg"]
-    with _running(command, haproxy_files(policy, capacity), namespace, ports.GATEWAY_HEALTH) as log:
+    with running(SERVERS[GATEWAY].command, haproxy_files(policy, capacity), namespace, ports.GATEWAY_HEALTH) as log:
         eventually(lambda: _chooser_listens(namespace))
         yield log
     eventually(lambda: not _chooser_listens(namespace), pause=0.01)
@@ -68,20 +63,19 @@ def _chooser_listens(namespace):
 
 
 @contextmanager
-def running_resolver(policy, namespace):
+def running_resolver(policy, namespace, cluster=None):
     """Unbound, in a named namespace."""
-    with _running([install()[1], "-c", "unbound.conf"], unbound_files(policy), namespace, ports.DNS) as log:
+    files = unbound_files(policy, cluster)
+    with running([*launcher(files), "/usr/sbin/unbound", "-c", "unbound.conf"], files, namespace, ports.DNS) as log:
         yield log
 
 
 @contextmanager
-def _running(command, files, namespace, port):
+def running(command, files, namespace, port, image=CURRENT):
+    """Yields the path of the server's log, which lies among its files."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
-        for name, text in files.items():
-            Path(folder, name).write_text(text)
-        env = os.environ | {"SSL_CERT_FILE": str(authority.certificate())}
-        env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"  # a python3 with dnspython, as in the image
-        server = within(namespace, lambda: subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output))
+        command = in_image(command, write_config(Path(folder), files), image)
+        server = within(namespace, lambda: subprocess.Popen(command, stdout=output, stderr=output))
 
         def listening():
             if server.poll() is not None:
@@ -93,5 +87,5 @@ def _running(command, files, namespace, port):
             within(namespace, eventually, listening)
             yield log
         finally:
-            server.kill()
-            server.wait()
+            server.terminate()  # a launcher passes this on
+            server.wait(60)

@@ -14,7 +14,8 @@ from tests.lab.cache import cached, run
 
 GUARD, AGENT, BARE, SERVICES = (f"lab.test/{name}:1" for name in ("guard", "agent", "bare", "services"))
 NEXT_GUARD = "lab.test/guard:2"  # the same image under another tag
-_FOR_THE_IMAGE = ("--python-version=3.11", "--only-binary=:all:", "--constraint", LOCK)
+RELEASED_GUARD = "lab.test/guard:released"
+_FOR_THE_IMAGE = ("--python-version=3.13", "--only-binary=:all:", "--constraint", LOCK)
 
 
 def _build(archive, tag, containerfile, context, base, *more):
@@ -25,26 +26,18 @@ def _build(archive, tag, containerfile, context, base, *more):
         run(*buildah, "push", tag, f"docker-archive:{archive}:{tag}")
 
 
-def _base():
-    """Stands in for debian:bookworm-slim, and trusts the lab's authority."""
+def _base(suite="trixie"):
+    """Stands in for debian:trixie-slim or another suite's, and trusts the lab's authority."""
 
     def build(folder):
         trust = "/usr/local/share/ca-certificates"
-        run(
-            "mmdebstrap",
-            "--variant=minbase",
-            "--dpkgopt=path-exclude=/usr/share/doc/*",
-            "bookworm",
-            folder / "root.tar",
-        )
+        run("mmdebstrap", "--variant=minbase", "--dpkgopt=path-exclude=/usr/share/doc/*", suite, folder / "root.tar")
         shutil.copy(authority.certificate(), folder / "lab.crt")
         steps = f"FROM scratch\nADD root.tar /\nCOPY lab.crt {trust}/\nENV PATH=/usr/sbin:/usr/bin:/sbin:/bin\n"
         _build(folder / "image.tar", "lab.test/base:1", steps, folder, "")
         (folder / "root.tar").unlink()
 
-    return (
-        cached("base-image", ["bookworm", authority.certificate()], build, "making a Debian base image") / "image.tar"
-    )
+    return cached("base-image", [suite, authority.certificate()], build, f"making Debian {suite}'s image") / "image.tar"
 
 
 def _image(name, tag, containerfile, base, pins=(), fill=lambda context: None):
@@ -68,6 +61,18 @@ def guard():
             _build(folder / "image.tar", GUARD, containerfile, context, f"docker-archive:{base}", wheels)
 
     return cached("guard-image", [containerfile, str(base), LOCK], build, "building the guard image") / "image.tar"
+
+
+def released_guard():
+    """The image of version 0.1.0, on Debian 12. A stack keeps it through an upgrade of our code."""
+    containerfile = """ARG BASE
+FROM $BASE
+RUN apt-get update \\
+ && apt-get install --yes --no-install-recommends ca-certificates haproxy nftables python3-dnspython unbound \\
+ && rm -rf /var/lib/apt/lists/*
+USER 65532:65532
+"""
+    return _image("released-guard", RELEASED_GUARD, containerfile, _base("bookworm"))
 
 
 def bare():

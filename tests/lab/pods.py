@@ -15,6 +15,7 @@ from netpolicy.render.pod import protect
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import images
 from tests.lab.cache import run
+from tests.lab.container import nft_command
 from tests.lab.node import apply, kubectl
 from tests.lab.waiting import eventually
 from tests.lab.world import DECOYS
@@ -63,8 +64,8 @@ class Pod:
         return next(int(task.split()[1]) for task in tasks if task.startswith(container))
 
     def nft(self, *arguments):
-        """As root on the node could."""
-        return run("nsenter", f"--net=/proc/{self.pid}/ns/net", "nft", *arguments)
+        """As root on the node could. Debian 12's own nft crashes on the sets that the image's has made."""
+        return run("nsenter", f"--net=/proc/{self.pid}/ns/net", *nft_command(), *arguments)
 
 
 def ready_pods(namespace, **labels):

@@ -84,7 +84,7 @@ def choosers():
 
 def test_the_gateway_outlives_its_chooser_and_starts_another(world, servers, hooks_at):
     with started(world, servers) as gateway:
-        [first] = [pid for pid in choosers() if Path(f"/proc/{pid}/cwd").resolve() == gateway.log.parent]
+        [first] = [pid for pid in choosers() if Path(f"/proc/{pid}/cwd").samefile(gateway.log.parent)]
         os.kill(first, signal.SIGKILL)
         eventually(lambda: first not in choosers(), pause=0.01)
         assert gateway.by_sni("v4.partner.example") == PUBLIC4

@@ -2,7 +2,6 @@
 
 import asyncio
 import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,13 +17,15 @@ from netpolicy.core import ports
 from netpolicy.denials.advice import Adviser
 from netpolicy.denials.firewall import marked_packets
 from netpolicy.denials.lines import from_resolver
+from netpolicy.render.layout import RESOLVER
 from netpolicy.render.nftables import executor_rules
+from netpolicy.render.servers import SERVERS
 from netpolicy.render.unbound import unbound_files
-from netpolicy.render.unbound_running import LOGGED_CONFIG, log_files, log_launcher
+from netpolicy.render.unbound_running import log_files, log_launcher
 from netpolicy.verify import prober
 from tests.lab import release
 from tests.lab.cache import run
-from tests.lab.gateway import install
+from tests.lab.container import in_image, write_config
 from tests.lab.network import machine, within
 from tests.lab.waiting import eventually
 from tests.lab.world import DECOYS, PUBLIC4, STRANGER
@@ -52,11 +53,10 @@ def ask(server, name):
 def logging_resolver(policy, address):
     """Started as in its pod. Yields a function that stops it, and gives its whole log."""
     files = unbound_files(policy) | log_files()
-    command = [sys.executable, *log_launcher(files)[1:], install()[1], "-c", LOGGED_CONFIG]
+    command = [*log_launcher(files), *SERVERS[RESOLVER].command]
     with tempfile.TemporaryDirectory() as folder:
-        for name, text in files.items():
-            Path(folder, name).write_text(text)
-        server = within("servers", lambda: subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True))
+        command = in_image(command, write_config(Path(folder), files))
+        server = within("servers", lambda: subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
 
         def stop():
             server.terminate()

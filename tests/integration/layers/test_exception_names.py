@@ -1,16 +1,15 @@
 """The real Unbound, and the program that follows the exceptions' names for it."""
 
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from ipaddress import ip_address
 
 import dns.rcode
 import pytest
 
 from netpolicy import Policy
-from netpolicy.core import ports
 from netpolicy.render.unbound import ClusterNames, launcher, unbound_files
 from netpolicy.verify.prober import lookup
-from tests.lab import gateway
+from tests.lab.gateway import running_resolver
 from tests.lab.nameserver import Nameserver
 from tests.lab.waiting import eventually
 from tests.lab.world import DECOYS, OTHER_DNS, PUBLIC4
@@ -64,14 +63,8 @@ def private_dns(world):
     world.call(serving.aclose())
 
 
-@contextmanager
 def running(policy, cluster=None):
-    """As in its pod, with a /dev/shm of its own, and where all processes end with the first."""
-    files = unbound_files(policy, cluster)
-    alone = ["unshare", "--mount", "--pid", "--kill-child", "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', ""]
-    command = [*alone, *launcher(files), gateway.install()[1], "-c", "unbound.conf"]
-    with gateway._running(command, files, "servers", ports.DNS) as log:
-        yield log
+    return running_resolver(policy, "servers", cluster)
 
 
 def addresses(server, name, kind="A"):

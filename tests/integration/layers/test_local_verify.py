@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from xml.etree import ElementTree
 
@@ -59,6 +60,21 @@ def test_v2_one_callback_arrives_and_the_rest_is_denied(world, verify, tmp_path)
     }
     assert "the guard holds" in summary
     assert len(ElementTree.parse(tmp_path / "report.xml").findall("testsuite/testcase")) == len(rows)
+
+
+def test_an_older_nft_applies_and_compares_the_rules_too(nft_of_this_machine, verify):
+    assert verify().returncode == 0
+    nft(f"insert rule inet netpolicy egress ip daddr {DECOYS['private']} accept")
+    assert "the kernel holds the policy's rules" in failures(verify("--json"))
+
+
+def test_an_nft_that_crashes_is_not_taken_for_a_missing_table(verify, tmp_path, monkeypatch):
+    """Version 1.0.6 does so on sets that 1.1 has made."""
+    (tmp_path / "nft").write_text(f'#!/bin/sh\n[ "$3" != table ] || kill -KILL $$\nexec {shutil.which("nft")} "$@"\n')
+    (tmp_path / "nft").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    done = verify()
+    assert (done.returncode, "nft crashed (signal 9)" in done.stderr) == (2, True), done.stdout
 
 
 def test_a_hole_is_found_without_using_it(verify):
