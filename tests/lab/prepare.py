@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.lab import gateway, images, pgbouncer, postgres, promtool, squid, tools, virtual_machine
+from tests.lab import container, images, pgbouncer, postgres, promtool, squid, tools, virtual_machine
 from tests.lab.cache import CACHE, run, say
 
 # Debian packages that start no service, by a program that each one brings.
@@ -33,7 +33,7 @@ def prepare():
     images.bare()
     images.services()
     images.agent_libraries()
-    gateway.install()
+    container.install()
     promtool.install()
     squid.install()
     postgres.install()
