@@ -166,13 +166,13 @@ def test_the_files_are_those_in_the_folder_of_the_running_process(tmp_path):
 
 
 def test_the_trust_store_is_loaded_once_and_before_any_server_waits(monkeypatch):
-    events = []
+    events, context = [], ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     def refused(_):
         events.append("connect")
         raise TimeoutError
 
-    monkeypatch.setattr(ssl, "create_default_context", lambda: events.append("load"))
+    monkeypatch.setattr(ssl, "create_default_context", lambda: events.append("load") or context)
     monkeypatch.setattr("http.client.HTTPConnection.connect", refused)
     prober._tls_context.cache_clear()
     assert [prober.https(["192.0.2.1", 443], HOOKS) for _ in range(2)] == ["timeout"] * 2
