@@ -22,12 +22,13 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 import asyncpg  # type: ignore[import-untyped]
-from sqlalchemy import BigInteger, CursorResult, Executable, Row, cast, extract, func, select
+from sqlalchemy import BigInteger, CursorResult, Executable, cast, extract, func, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from executor_client.sql.engine import CONNECTIONS, create_engine
+from executor_client.sql.engine import CONNECTIONS, create_engine, postgresql_dsn
 from executor_client.sql.errors import Outage
+from executor_client.sql.express import Express
 from netpolicy.core.errors import GuardError
 
 log = logging.getLogger("executor_client.sql")
@@ -42,7 +43,8 @@ NOW = extract("epoch", func.now())
 class Database:
     def __init__(self, url: str) -> None:
         self._engine = create_engine(url)
-        self.is_postgresql = self._engine.dialect.name == "postgresql"
+        self._express = Express(dsn) if (dsn := postgresql_dsn(url)) else None
+        self.is_postgresql = bool(dsn)
         self._calls: set[asyncio.Task[Any]] = set()
         self._logged: set[str] = set()
         self._last_answer = 0.0
@@ -51,9 +53,20 @@ class Database:
     async def execute(self, statement: Executable, **values: object) -> CursorResult[Any]:
         return await self._call(lambda connection: connection.execute(statement, values), nullcontext())
 
-    async def fetch(self, sql: str, values: tuple[object, ...]) -> Sequence[Row[Any]]:
-        """A statement in the driver's own SQL."""
-        return (await self._call(lambda connection: connection.exec_driver_sql(sql, values), nullcontext())).all()
+    async def express(self, sql: str, values: Sequence[object]) -> Sequence[Any] | None:
+        """A statement in PostgreSQL's own SQL. None means that the work must be done another way."""
+        if not self._express or self._logged:
+            return None
+        try:
+            async with asyncio.timeout(DEADLINE):
+                rows = await self._express.fetch(sql, values)
+        except TimeoutError:
+            self._note(silence := _silence(DEADLINE))
+        else:
+            if rows is not None:
+                self._note(rows)
+            return rows
+        raise silence
 
     async def transaction(self, work: Work[T]) -> T:
         """For work that locks its own rows. It does not queue behind `exclusively`."""
@@ -87,6 +100,8 @@ class Database:
 
     async def close(self) -> None:
         await asyncio.gather(*self._calls, return_exceptions=True)
+        if self._express:
+            self._express.close()
         await _within(DEADLINE, self._engine.dispose())
         self._make_queues()  # it may be opened again, on another event loop
 

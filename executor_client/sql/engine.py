@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from executor_client.sql.errors import StoreMisconfigured
 
-CONNECTIONS = 5
+CONNECTIONS = 4  # and one that is `express`
 
 # A named statement lives in one server session, and behind PgBouncer each transaction may get another.
 _UNNAMED_STATEMENTS = {
@@ -27,16 +27,25 @@ _POSTGRESQL = re.compile(rf"([^/?#@\[\]]*@)?{_HOST}(,{_HOST})*([/?][^#@]*)?")
 
 def create_engine(url: str) -> AsyncEngine:
     """Connects to nothing yet. Each statement commits by itself, unless a transaction is asked for."""
-    scheme, _, rest = (url or "").strip().partition("://")
-    match scheme.lower().partition("+")[0]:
-        case "postgresql" | "postgres":
-            return _postgresql(rest)
-        case "sqlite":
-            return _sqlite(rest)
-    raise StoreMisconfigured("the callback store's URL must start with postgresql://, postgres:// or sqlite:///")
+    if dsn := postgresql_dsn(url):
+        return create_async_engine(
+            "postgresql+asyncpg://",
+            connect_args={"dsn": dsn, **_UNNAMED_STATEMENTS},
+            isolation_level="AUTOCOMMIT",
+            pool_size=CONNECTIONS,
+            max_overflow=0,
+        )
+    scheme, rest = _split(url)
+    if scheme != "sqlite":
+        raise StoreMisconfigured("the callback store's URL must start with postgresql://, postgres:// or sqlite:///")
+    return _sqlite(rest)
 
 
-def _postgresql(rest: str) -> AsyncEngine:
+def postgresql_dsn(url: str) -> str | None:
+    """As asyncpg takes it. None for another kind of URL."""
+    scheme, rest = _split(url)
+    if scheme not in ("postgresql", "postgres"):
+        return None
     if not _POSTGRESQL.fullmatch(rest):
         raise StoreMisconfigured(
             "the callback store's URL is not postgresql://user:password@host:port/database;"
@@ -47,13 +56,12 @@ def _postgresql(rest: str) -> AsyncEngine:
     options = [
         re.sub("^ssl=", "sslmode=", each) for each in query.split("&") if not each.startswith("connect_timeout=")
     ]
-    return create_async_engine(
-        "postgresql+asyncpg://",
-        connect_args={"dsn": f"postgresql://{place}?{'&'.join(options)}", **_UNNAMED_STATEMENTS},
-        isolation_level="AUTOCOMMIT",
-        pool_size=CONNECTIONS,
-        max_overflow=0,
-    )
+    return f"postgresql://{place}?{'&'.join(options)}"
+
+
+def _split(url: str) -> tuple[str, str]:
+    scheme, _, rest = (url or "").strip().partition("://")
+    return scheme.lower().partition("+")[0], rest
 
 
 def _sqlite(rest: str) -> AsyncEngine:

@@ -22,7 +22,7 @@ class Partner(Section):
     """The receiver's addresses. Absent: wherever `host` resolves to, if that is public."""
 
     @model_validator(mode="after")
-    def _names_something(self) -> Self:
+    def _require_host_or_cidrs(self) -> Self:
         if not self.cidrs and (self.host is None or "cidrs" in self.model_fields_set):
             raise ValueError("a partner needs a host, a list of cidrs that is not empty, or both")
         return self
@@ -81,6 +81,9 @@ class PartnerSet:
     def admits_address(self, address: Address) -> bool:
         """Whether a callback to this address is allowed under some name."""
         return not self.restricts or any(not cidrs or contains(cidrs, address) for cidrs in self.ranges.values())
+
+    def is_egress_host(self, host: str) -> bool:
+        return any(pattern in self.egress_hosts for pattern in patterns_for(host))
 
     def resolves(self, host: str) -> bool:
         """Whether the pod may look this name up."""

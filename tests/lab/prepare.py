@@ -3,8 +3,8 @@
 import shutil
 
 from tests.lab import (
+    container,
     frameworks,
-    gateway,
     images,
     javascript,
     pgbouncer,
@@ -46,7 +46,7 @@ def prepare():
     images.services()
     images.agent_libraries()
     frameworks.install()
-    gateway.install()
+    container.install()
     javascript.install()
     promtool.install()
     squid.install()

@@ -132,7 +132,7 @@ class Rounds:
         result = None
         if self._database.is_postgresql and shortcut.applies_to(round_):
             attempt = shortcut.Shortcut(round_)
-            result = attempt.result(await self._database.fetch(shortcut.STATEMENT, attempt.values))
+            result = attempt.result(await self._database.express(shortcut.STATEMENT, attempt.values))
         self._holds.apply(result or await self._database.transaction(round_.run), round_.saves, round_.additions)
         now = asyncio.get_running_loop().time()
         for save in round_.saves.values():

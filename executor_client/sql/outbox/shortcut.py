@@ -77,10 +77,10 @@ class Shortcut:
         arrays = *zip(*queue_rows, strict=True), *(zip(*event_rows, strict=True) if event_rows else [()] * 7)
         self.values = writer.id, round_.fence, writer.most_events, writer.most_bytes, *arrays
 
-    def result(self, rows: Sequence[Any]) -> Result | None:
+    def result(self, rows: Sequence[Any] | None) -> Result | None:
         """None if a whole round must follow."""
         result = Result(appended=self._appended)
-        for queue_id, last_position, dropped, sealed_callback in rows:
+        for queue_id, last_position, dropped, sealed_callback in rows or ():
             hold = self._round.saves[queue_id].hold
             if sealed_callback == hold.sealed_callback:
                 result.held[queue_id] = Held(hold.callback, sealed_callback, last_position, dropped)
