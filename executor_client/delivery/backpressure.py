@@ -86,6 +86,14 @@ class Backpressure:
             async with asyncio.timeout(_CHECK_SECONDS):
                 await moved.wait()
 
+    async def pause_for_store(self, task: TaskDelivery) -> None:
+        """Until the task's call to the store is over. In an outage that call may be far back in line."""
+        if self.is_store_down:
+            await self.pause(task)
+        else:
+            task.store_answered = task.store_answered or asyncio.Event()
+            await task.store_answered.wait()
+
     def _is_moving(self, lane: Lane, patient: bool) -> bool:
         if lane.is_stuck:
             return False

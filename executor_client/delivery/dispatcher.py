@@ -148,7 +148,7 @@ class Dispatcher:
         if self._outbox.is_durable and (task := self._busy.get(task_id)) and task.inbox.events:
             last_id = next(reversed(task.inbox.events))
             while self._backpressure.is_storing(task, last_id) and not self._is_closed:
-                await self._backpressure.pause(task)
+                await self._backpressure.pause_for_store(task)
 
     async def wait_for_receivers(self, task_id: str, *, patient: bool) -> None:
         while (task := self._busy.get(task_id)) and self._backpressure.holds_back(task, patient=patient):
@@ -218,6 +218,7 @@ class Dispatcher:
             for key in task.lanes:
                 left += self._courier.abandon(key, Outcome.SHUTDOWN)
             left += self._abandon_inbox(task, Outcome.SHUTDOWN)
+            task.on_store_answered()
             self._retire(task)
         self._idle.clear()
         await self._outbox.aclose()
@@ -283,7 +284,9 @@ class Dispatcher:
                 task = self._for_the_store.popleft()
                 if self._for_the_store:
                     self._start_reader()
-                if await self._call_store(task):
+                is_answered = await self._call_store(task)
+                task.on_store_answered()
+                if is_answered:
                     task.needs_store = False
                     self._advance(task)
                 else:
@@ -301,6 +304,9 @@ class Dispatcher:
             if task.has_ended and not task.inbox.events and not task.lanes:
                 await self._finish(task)
         except StoreUnavailable:
+            if not self._backpressure.is_store_down:
+                for each in self._busy.values():
+                    each.on_store_answered()
             self._backpressure.on_store_call(failed=True)
             self._report(Report("retry", Outcome.STORE_UNAVAILABLE, task.id, ""))
             return False

@@ -41,4 +41,11 @@ class TaskDelivery:
     needs_store: bool = False
     """It is in line for a call to the store, or in one."""
     moved: asyncio.Event | None = None
-    """Wakes a publisher that waits."""
+    """Wakes a publisher that waits for receivers."""
+    store_answered: asyncio.Event | None = None
+    """Wakes one that waits for its event to be stored."""
+
+    def on_store_answered(self) -> None:
+        if self.store_answered:
+            self.store_answered.set()
+            self.store_answered = None

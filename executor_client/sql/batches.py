@@ -26,9 +26,13 @@ _Result = asyncio.Future[Sequence[Row[Any]] | GuardError]
 
 
 class Batches:
-    """The statement takes DIGESTS. If it returns rows, the column `digest` says which call each is for."""
+    """The statement takes DIGESTS. If it returns rows, the column `digest` says which call each is for.
 
-    def __init__(self, database: Database, statement: Executable) -> None:
+    `express` is the same in PostgreSQL's own SQL, for a statement that runs often.
+    """
+
+    def __init__(self, database: Database, statement: Executable, express: str = "") -> None:
+        self._express = express
         self._database = database
         self._statement = statement
         self._waiting: deque[tuple[bytes, _Result]] = deque()
@@ -50,11 +54,10 @@ class Batches:
             await asyncio.wait([self._runner])
 
     async def _run(self) -> None:
-        while calls := self._next_batch():
+        while calls := await self._next_batch():
             rows, outage = defaultdict(list), None
             try:
-                found = await self._database.execute(self._statement, digests=[*{digest for digest, _ in calls}])
-                for row in found if found.returns_rows else ():
+                for row in await self._rows([*{digest for digest, _ in calls}]):
                     rows[row.digest].append(row)
             except Outage as error:
                 outage = error
@@ -62,7 +65,17 @@ class Batches:
                 if not result.done():
                     result.set_result(Outage(outage.cause) if outage else rows[digest])
 
-    def _next_batch(self) -> list[tuple[bytes, _Result]]:
+    async def _rows(self, digests: list[bytes]) -> Sequence[Row[Any]]:
+        if self._express and (rows := await self._database.express(self._express, [digests])) is not None:
+            return rows
+        found = await self._database.execute(self._statement, digests=digests)
+        return found.all() if found.returns_rows else ()
+
+    async def _next_batch(self) -> list[tuple[bytes, _Result]]:
+        seen = 0
+        while seen < len(self._waiting) < BATCH:  # callers that one commit has woken come a loop's turn apart
+            seen = len(self._waiting)
+            await asyncio.sleep(0)
         calls: list[tuple[bytes, _Result]] = []
         while self._waiting and len(calls) < BATCH:
             digest, result = self._waiting.popleft()

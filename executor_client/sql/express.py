@@ -14,6 +14,13 @@ from typing import Any
 import asyncpg  # type: ignore[import-untyped]
 
 
+class _Row(asyncpg.Record):  # type: ignore[misc]
+    """Its columns are attributes, as in SQLAlchemy's rows."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name]
+
+
 class Express:
     def __init__(self, dsn: str) -> None:
         self._dsn = dsn
@@ -44,11 +51,9 @@ class Express:
         self._turn = asyncio.Lock()  # it may be used again, on another event loop
 
     async def _connect(self) -> Any:
-        self._connection = await asyncpg.connect(self._dsn, statement_cache_size=0)
-        # A pooler makes up the process id that it announces.
-        self._is_pooled = self._connection.get_server_pid() != await self._connection.fetchval(
-            "SELECT pg_backend_pid()"
-        )
+        self._connection = await asyncpg.connect(self._dsn, statement_cache_size=0, record_class=_Row)
+        real = await self._connection.fetchval("SELECT pg_backend_pid()")
+        self._is_pooled = real != self._connection.get_server_pid()  # a pooler makes up the one that it announces
         return self._connection
 
     async def _prepare(self, sql: str) -> Any:

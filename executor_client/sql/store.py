@@ -32,6 +32,7 @@ log = logging.getLogger("executor_client.sql")
 _UNFINISHED = (callbacks.c.finished_at + 0).is_(None)
 _GET = select(callbacks, callbacks.c.id.label("digest")).where(callbacks.c.id.in_(DIGESTS))
 _LIST = select(callbacks, callbacks.c.task.label("digest")).where(callbacks.c.task.in_(DIGESTS))
+_EXPRESS_LIST = "SELECT *, task AS digest FROM callback_guard_callbacks WHERE task = ANY ($1::bytea[])"
 # Rows are locked in the order of their ids, so that two batches cannot deadlock.
 _LOCKED = select(callbacks.c.id).order_by(callbacks.c.id).with_for_update()
 _DELETE = delete(callbacks).where(callbacks.c.id.in_(_LOCKED.where(callbacks.c.id.in_(DIGESTS))))
@@ -82,8 +83,8 @@ class SqlStore(DurableStore):
         self._expiry_seconds = expire_after.total_seconds() if expire_after else None
         self._failure_seconds, self._failure_bytes = keep_failures.total_seconds(), failure_bytes
         self._agent = agent
-        self._batches = [Batches(self._database, statement) for statement in (_GET, _LIST, _DELETE, _FINISH)]
-        self._get, self._list, self._delete, self._finish = self._batches
+        self._get, self._delete, self._finish = (Batches(self._database, each) for each in (_GET, _DELETE, _FINISH))
+        self._list = Batches(self._database, _LIST, _EXPRESS_LIST)
 
     async def __aenter__(self) -> Self:
         await self._connect()
@@ -188,7 +189,7 @@ class SqlStore(DurableStore):
             raise
 
     async def _disconnect(self) -> None:
-        for batches in self._batches:
+        for batches in (self._get, self._list, self._delete, self._finish):
             await batches.aclose()
         await self._database.close()
 

@@ -61,8 +61,8 @@ def test_the_base_install_is_typed_licensed_and_thin(wheel, tmp_path):
     assert errors(programs / "python", "-c", "import executor_client, executor_client.testing") == ""
     advice = "in a clone of a2a-callback-guard, run pip install"
     assert errors(programs / "netpolicy") == f"netpolicy: typer is missing; {advice} '.[infra]'\n"
-    extras = {"executor_client.a2a": "a2a", "executor_client.sql": "sql", "infra": "infra"}
-    for module, extra in (extras | {"netpolicy.verify.suite": "verify"}).items():
+    extras = {"executor_client.a2a": "a2a", "executor_client.sql": "sql", "executor_client.signing": "signing"}
+    for module, extra in (extras | {"infra": "infra", "netpolicy.verify.suite": "verify"}).items():
         assert errors(programs / "python", "-c", f"import {module}").endswith(f"{advice} '.[{extra}]'\n")
 
 

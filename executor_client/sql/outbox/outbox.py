@@ -144,13 +144,11 @@ class SqlOutbox(Outbox):
         return 4 * waiting >= 3 * writer.most_events or 4 * waiting * hold.usual_size >= 3 * writer.most_bytes
 
     async def flush(self) -> bool:
-        for hold in self._holds.by_id.values():
-            if hold.is_empty:
-                self._give_back(hold, Leaving(if_empty=True))
-        unsaved = [hold for hold in self._holds.by_id.values() if hold.is_unsaved or hold.leaving]
         with suppress(Outage):
-            await self._rounds.save(unsaved)
-            return await self._take_over() or bool(unsaved)
+            await self._rounds.save([*self._holds.by_id.values()])  # which also finds what others have added to them
+            return await self._take_over() or any(
+                hold.is_unsaved or hold.leaving for hold in self._holds.by_id.values()
+            )
         return False
 
     def start_draining(self) -> None:

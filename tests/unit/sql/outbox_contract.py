@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from datetime import timedelta
+from functools import partial
 
 import httpx
 import pytest
@@ -167,21 +168,21 @@ class OutboxContract(WithReplicas):
 
     async def test_a_commit_whose_answer_is_lost_adds_nothing_twice(self, world, client):
         database, lost = client.store._database, []
-        transaction = database.transaction
 
-        async def losing_every_other_answer(work):
-            result = await transaction(work)
-            lost.append(len(lost) % 2 == 0)
+        async def losing_some_answers(method, *arguments):
+            result = await method(*arguments)
+            lost.append(len(lost) % 5 == 1)
             if lost[-1]:
                 raise Outage("the answer was lost")
             return result
 
-        database.transaction = losing_every_other_answer
-        await send(client, numbered(*range(6)))
-        del database.transaction
+        for name in ("transaction", "express"):
+            setattr(database, name, partial(losing_some_answers, getattr(database, name)))
+        await send(client, numbered(*range(12)))
+        del database.transaction, database.express
         await client.flush()
         assert sum(lost) >= 3
-        assert world.bodies() == numbered(*range(6))
+        assert world.bodies() == numbered(*range(12))
 
     async def test_in_an_outage_events_wait_in_memory_and_use_up_no_attempt(self, world, client, monkeypatch):
         reconnect = cut_off(client)

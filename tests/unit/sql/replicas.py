@@ -87,5 +87,9 @@ def cut_off(replica):
     async def down(*_):
         raise Outage("cut off")
 
-    replica.store._database._call = down
-    return lambda: vars(replica.store._database).pop("_call")
+    async def no_shortcut(*_):
+        return None
+
+    database = vars(replica.store._database)
+    database |= {"_call": down, "express": no_shortcut}
+    return lambda: [database.pop(name) for name in ("_call", "express")]
