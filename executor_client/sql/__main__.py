@@ -34,7 +34,7 @@ def _arguments() -> argparse.Namespace:
 
 async def _run(arguments: argparse.Namespace) -> int:
     url, keys = (os.environ[name] for name in _VARIABLES)
-    async with SqlStore(url, keys=keys).without_upkeep() as store:
+    async with SqlStore(url, keys=keys).without_pruning() as store:
         if arguments.command == "list":
             async for failure in store.failures(arguments.task):
                 print(json.dumps(asdict(failure) | {"failed_at": failure.failed_at.isoformat(timespec="seconds")}))

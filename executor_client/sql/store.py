@@ -97,7 +97,7 @@ class SqlStore(DurableStore):
         await self._disconnect()
 
     @asynccontextmanager
-    async def without_upkeep(self) -> AsyncIterator[Self]:
+    async def without_pruning(self) -> AsyncIterator[Self]:
         """Open it for an operator's script, which must not prune by other settings than the agent's."""
         await self._connect()
         try:

@@ -1,5 +1,6 @@
-"""docs/replicas.md, run as it is written."""
+"""docs/replicas.md and docs/outbox.md, run as it is written."""
 
+import ast
 import asyncio
 import json
 import re
@@ -24,6 +25,8 @@ from tests.integration.sql.conftest import HOST, NAMESERVER
 from tests.lab import authority
 from tests.lab.manual import blocks, text
 from tests.unit.client.store_contract import LIMIT, callback
+from tests.unit.sql.outbox_contract import command
+from tests.unit.sql.replicas import Replicas
 from tests.unit.sql.sql_contract import NEW, OLD, sql, until
 
 PAGE = "docs/replicas.md"
@@ -113,3 +116,22 @@ async def test_expiring_callbacks(url):
         async with eval(example, {"SqlStore": SqlStore, "timedelta": timedelta, "url": url, "keys": OLD}):
             await until(one_is_gone)
         assert await store.list("task") == [callback(config_id="29 days old")]
+
+
+async def test_resending_the_ends_that_were_missed(url):
+    async with Replicas(url) as world:
+        await world.register(client := await world.start())
+        world.status = 401
+        await client.send("task", b"progress")
+        await client.send("task", b"end", final=True)
+        await client.flush()
+        [shown], [source] = blocks("docs/outbox.md", "json"), blocks("docs/outbox.md", "python")
+        _, listed, _ = await command(url, "list", "--task", "task")
+        assert [[*json.loads(line)] for line in listed.splitlines()] == [[*json.loads(shown)]] * 2
+        world.status = 204
+        await eval(compile(source, "outbox.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {"store": client.store})
+        await client.flush()
+        assert world.bodies() == [b"end"]
+        assert await command(url, "resend", "--all") == (0, "1 queued again\n", "")
+        await client.flush()
+        assert world.bodies() == [b"end", b"progress"]

@@ -23,7 +23,7 @@ from tests.lab import REPOSITORY
 from tests.lab.manual import PAGES, blocks
 
 URL = "https://hooks.example.com/a2a"
-WITH_THE_SDK, WITHOUT_THE_SDK, IN_A_TEST = blocks("docs/client.md", "python")
+WITH_THE_SDK, WITHOUT_THE_SDK = blocks("docs/client.md", "python")
 
 
 def everywhere(language):
@@ -70,15 +70,6 @@ async def test_with_the_sdk(agent, internet):
 async def test_without_the_sdk(internet):
     await run(WITHOUT_THE_SDK, owners={"task-1": ("alice", "")})
     assert [json.loads(request.content)["state"] for request in internet.requests] == ["working", "completed"]
-
-
-async def test_in_a_users_own_test(agent):
-    async def run_a_task(guard, callback_url):
-        handler = DefaultRequestHandler(Shouter(), agent["task_store"], card, **guard.handler_options)
-        await send_a_message(handler, callback_url)
-
-    names = await run(IN_A_TEST, **agent, run_a_task=run_a_task)
-    assert len(names["internet"].requests) == 4
 
 
 @pytest.mark.parametrize("block", everywhere("yaml"), ids=lambda block: block.partition(":")[0])

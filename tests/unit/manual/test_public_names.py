@@ -35,7 +35,7 @@ def python_rows(module):
 
 def modules_that_export():
     for path in (path for package in PACKAGES for path in sorted((REPOSITORY / package).rglob("*.py"))):
-        if re.search(r"^__all__\b", path.read_text(), re.MULTILINE):
+        if re.search(r"^__all__\b", path.read_text(), re.MULTILINE) and "sdk_0_3" not in path.parts:  # another SDK's
             yield ".".join(path.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(".__init__")
 
 
