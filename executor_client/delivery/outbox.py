@@ -142,7 +142,7 @@ class Outbox(ABC):
         return None
 
     async def flush(self) -> bool:
-        """Record all that has been settled, and tell the observer of whatever is due. True if it must be called again."""
+        """Record all that has been settled, and tell the observer of what is due. True if it has more to do."""
         return False
 
     def start_draining(self) -> None:

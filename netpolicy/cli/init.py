@@ -57,7 +57,8 @@ def _requirement() -> str:
     """The very source that this command was installed from, as PEP 610 records it."""
     installed = distribution(_DISTRIBUTION)
     if not (record := installed.read_text("direct_url.json")):
-        return f"{_DISTRIBUTION}[infra]=={installed.version}"
+        # The bare name could fetch a stranger's package from a public index.
+        return f"# Put in the URL of your wheel or your clone.\n{_DISTRIBUTION}[infra] @ file:///path/to/the/package"
     origin = json.loads(record)
     vcs = origin.get("vcs_info")
     url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]

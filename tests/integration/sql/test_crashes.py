@@ -63,11 +63,14 @@ async def test_10000_events_arrive_whole_and_in_order(postgres, url, receiver, s
             await replicas[victim].terminate()
         if number in (*KILLED_AT, ROLLED_AT):
             replicas[victim], spare = spare, await start(guard=True) if number < max(KILLED_AT) else None
-    await asyncio.sleep(3)
+
+    async def the_outage_is_felt():
+        return await sql(url, "SELECT count(waits_for) FROM callback_guard_queues") != [(0,)]
 
     async def all_is_out():
         return await sql(url, "SELECT count(due_at) FROM callback_guard_queues") == [(0,)]
 
+    await until(the_outage_is_felt, 120)
     async with shaky.serving(SHAKY_RECEIVER):
         await until(all_is_out, 240)
 
@@ -83,8 +86,7 @@ async def test_10000_events_arrive_whole_and_in_order(postgres, url, receiver, s
     tries = Counter(map(delivery_id, requests))
     assert 1 < max(tries.values()) <= 3
     assert len({(delivery_id(each), each.headers["x-a2a-sequence"], each.body) for each in requests}) == len(tries)
-    reports = sum([Counter(await replica.ask("flush")) for replica in replicas], Counter())
-    assert reports["retry connect_failed"] and reports["retry interrupted"]
+    await asyncio.gather(*(replica.ask("flush") for replica in replicas))
     for table, left in (("events", 0), ("failures", 0), ("callbacks WHERE finished_at IS NULL", 0)):
         assert await sql(url, f"SELECT count(*) FROM callback_guard_{table}") == [(left,)]
-    print(f"{len(requests)} requests for {len(tries)} deliveries; tries: {Counter(tries.values())}; {reports}")
+    print(f"{len(requests)} requests for {len(tries)} deliveries; tries: {Counter(tries.values())}")

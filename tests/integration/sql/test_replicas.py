@@ -75,10 +75,11 @@ async def test_an_end_from_one_replica_waits_for_anothers_queue(receiver, start)
 async def test_a_stored_callback_is_judged_by_the_policy_of_the_replica_that_sends(receiver, start):
     policies = [{}, {"deny_cidrs": [RECEIVER]}, {"partners": [{"host": "other.example"}]}]
     yesterday, *today = await asyncio.gather(*(start(**policy) for policy in policies))
-    assert await yesterday.ask("register", "alice", "task", "a", f"https://{HOST}/") == "registered"
+    for task in ("operator_denied", "not_partner", "allowed"):
+        assert await yesterday.ask("register", "alice", task, "a", f"https://{HOST}/") == "registered"
     for replica, category in zip(today, ("operator_denied", "not_partner"), strict=True):
-        await replica.ask("publish", ["task"], [0])
+        await replica.ask("publish", [category], [0])
         assert await replica.ask("flush") == {f"delivery {category}": 1}
-    await yesterday.ask("publish", ["task"], [1])
+    await yesterday.ask("publish", ["allowed"], [1])
     await yesterday.ask("flush")
     assert numbers(receiver.requests) == [1]

@@ -95,6 +95,12 @@ def statements_of(store):
         if "finished_at <" not in statement:
             sent.append((statement, values))
 
+    async def express(statement, values):
+        if (rows := await send(statement, values)) is not None:
+            sent.append((statement, values))
+        return rows
+
+    send, store._database.express = store._database.express, express
     return sent
 
 

@@ -145,7 +145,7 @@ class TestDurableGuard(WithReplicas):
         receiver = Receiver(refuses=lambda request: rng.choice([None, None, 503, 504]))
         script = [*chunks(8, size=300), status("WORKING"), artifact("big", *["x" * 900] * 5), DONE]
         expected = await agent.stored(await agent.run(script, receiver))
-        while await world.waits() or await rows(world.url, "events"):
+        while await rows(world.url, "queues WHERE done_through < last_position"):
             await world.crash(agent)
             await world.pass_time(600)
             await (agent := await start(payload_bytes=3000)).flush()
