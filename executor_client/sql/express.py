@@ -32,29 +32,29 @@ class Express:
     async def fetch(self, sql: str, values: Sequence[object]) -> Sequence[Any] | None:
         """None if it failed, which does not mean that it had no effect."""
         async with self._turn:
-            rows: Sequence[Any] | None = None
             try:
-                self._connection = self._connection or await self._connect()
-                if self._is_pooled:
-                    rows = await self._connection.fetch(sql, *values)
-                else:
-                    rows = await (self._prepared.get(sql) or await self._prepare(sql)).fetch(*values)
-            except Exception:
-                return None
-            finally:
-                if rows is None:
-                    self._hang_up()
-            return rows
+                return await self._fetch(sql, values)
+            except BaseException as error:
+                self._hang_up()
+                if isinstance(error, Exception):
+                    return None
+                raise
 
     def close(self) -> None:
         self._hang_up()
         self._turn = asyncio.Lock()  # it may be used again, on another event loop
 
-    async def _connect(self) -> Any:
+    async def _fetch(self, sql: str, values: Sequence[object]) -> Sequence[Any]:
+        if not self._connection:
+            await self._connect()
+        if self._is_pooled:
+            return list(await self._connection.fetch(sql, *values))
+        return list(await (self._prepared.get(sql) or await self._prepare(sql)).fetch(*values))
+
+    async def _connect(self) -> None:
         self._connection = await asyncpg.connect(self._dsn, statement_cache_size=0, record_class=_Row)
         real = await self._connection.fetchval("SELECT pg_backend_pid()")
         self._is_pooled = real != self._connection.get_server_pid()  # a pooler makes up the one that it announces
-        return self._connection
 
     async def _prepare(self, sql: str) -> Any:
         self._prepared[sql] = await self._connection.prepare(sql, name=hashlib.sha256(sql.encode()).hexdigest()[:32])

@@ -22,11 +22,11 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from executor_client.sql import SqlStore
 from executor_client.sql.schema import callbacks
 from tests.integration.sql.conftest import HOST, NAMESERVER
+from tests.integration.sql.in_process import Replicas
+from tests.integration.sql.outbox_contract import command
 from tests.lab import authority
 from tests.lab.manual import blocks, text
 from tests.unit.client.store_contract import LIMIT, callback
-from tests.unit.sql.outbox_contract import command
-from tests.unit.sql.replicas import Replicas
 from tests.unit.sql.sql_contract import NEW, OLD, sql, until
 
 PAGE = "docs/replicas.md"

@@ -7,9 +7,9 @@ import pytest
 
 from executor_client.sql import SqlStore
 from executor_client.store import StoreUnavailable
+from tests.integration.sql.in_process import Replicas
 from tests.lab.pgbouncer import pooled, running_pgbouncer
 from tests.unit.client.store_contract import LIMIT, callback
-from tests.unit.sql.replicas import Replicas
 from tests.unit.sql.sql_contract import OLD, SqlContract
 
 

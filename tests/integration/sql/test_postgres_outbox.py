@@ -1,4 +1,4 @@
-from tests.unit.sql.outbox_contract import OutboxContract, numbered, rows
+from tests.integration.sql.outbox_contract import OutboxContract, numbered, rows
 
 
 class TestPostgresOutbox(OutboxContract):

@@ -67,7 +67,7 @@ class Rig(CallbackClient):
         self.open.update(counted := [None, request.url.path])
         self.peak |= self.open
         try:
-            await asyncio.sleep(self.delays.get(request.url.host, 0))
+            await asyncio.sleep(self.delays.get(request.headers["host"], 0))
         finally:
             self.open.subtract(counted)
         reply = self.replies.pop(0) if self.replies else 204

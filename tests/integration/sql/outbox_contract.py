@@ -19,9 +19,9 @@ from executor_client.sql import SqlStore, StoreMisconfigured
 from executor_client.sql.errors import Outage
 from executor_client.sql.outbox import holds, outbox, tables
 from netpolicy import Policy
+from tests.integration.sql.in_process import Replicas, cut_off
 from tests.lab import release
 from tests.unit.client.rig import HOST, PUBLIC
-from tests.unit.sql.replicas import Replicas, cut_off
 from tests.unit.sql.sql_contract import NEW, OLD, log_everything, sql, until
 
 ID, SEQUENCE = "X-A2A-Delivery-Id", "X-A2A-Sequence"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.unit.sql.outbox_contract import OutboxContract
+from tests.integration.sql.outbox_contract import OutboxContract
 
 
 class TestSqliteOutbox(OutboxContract):

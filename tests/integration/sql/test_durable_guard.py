@@ -8,9 +8,9 @@ import pytest
 
 from executor_client import Limits
 from executor_client.sql import SqlStore
+from tests.integration.sql.in_process import cut_off
+from tests.integration.sql.outbox_contract import WithReplicas, failures_of, rows
 from tests.unit.client.workload import VERSIONS, Agent, Receiver, artifact, chunks, knowledge, status
-from tests.unit.sql.outbox_contract import WithReplicas, failures_of, rows
-from tests.unit.sql.replicas import cut_off
 from tests.unit.sql.sql_contract import OLD, until
 
 DONE = status("COMPLETED")
