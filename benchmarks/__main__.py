@@ -7,6 +7,7 @@ from benchmarks.gateway import new_connections, open_streams
 from benchmarks.isolation import hanging_hosts, hostile_replies, slow_receiver
 from benchmarks.outbox import stored_backlog, stored_bursts
 from benchmarks.scale import scale
+from benchmarks.signatures import signatures
 from benchmarks.sizes import deployment_sizes
 from benchmarks.stage import staged
 from benchmarks.throughput import many_hosts, one_host
@@ -25,6 +26,7 @@ BENCHMARKS = {
         hostile_replies,
         one_host,
         many_hosts,
+        signatures,
         stored_bursts,
         stored_backlog,
         new_connections,

@@ -33,18 +33,22 @@ async def burst(make, urls, events=EVENTS, publishers=PUBLISHERS):
                 await contender.options["push_sender"].send_notification(update.task_id, update)
 
         async def send(number):
-            """In waves too short for the guard to catch up by skipping, so that each event is one request."""
+            """In waves too short for the guard to catch up by skipping, so that each event is one request.
+
+            It gives the number of requests, which is lower if the machine stalled and events were joined after all.
+            """
             before = contender.delivered
             for _ in range(number // WAVE):
                 queue = iter(updates * (WAVE // len(updates)))
                 await asyncio.gather(*(publish(queue) for _ in range(publishers)))
                 await contender.flush()
-            assert contender.delivered - before == number
+            assert 0.8 * number < contender.delivered - before <= number
+            return contender.delivered - before
 
         await send(WAVE)
         wall, cpu = time.perf_counter(), time.process_time()
-        await send(events)
-        return (time.perf_counter() - wall) / events, (time.process_time() - cpu) / events
+        requests = await send(events)
+        return (time.perf_counter() - wall) / requests, (time.process_time() - cpu) / requests
 
 
 def compare(title, urls, guarded_policy):

@@ -1,4 +1,4 @@
-# Prometheus rules for the gateway. They expect the job `netpolicy-gateway`, with the labels `namespace` and `pod`,
+# Prometheus rules. The gateway's expect the job `netpolicy-gateway`, with the labels `namespace` and `pod`,
 # as in prometheus.yaml. With the Prometheus Operator, this file is the `spec` of a PrometheusRule.
 groups:
   - name: netpolicy-gateway
@@ -40,3 +40,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Most connections reach no destination. Check the resolver and the cluster's way to the Internet.
+
+  # This one needs the client's metrics, exported by OpenTelemetry. A series appears with its first count, which
+  # `increase` does not see, so the second half looks for new ones.
+  - name: executor-client
+    rules:
+      - alert: DeliveriesUsedUpTheirAttempts
+        expr: >-
+          sum by (namespace, category) (
+            increase(a2a_callback_outcomes_total{stage="delivery", category=~"(dns|connect|tls)_failed|timeout|bad_response|receiver_unavailable|interrupted"}[10m]) > 0
+            or a2a_callback_outcomes_total{stage="delivery", category=~"(dns|connect|tls)_failed|timeout|bad_response|receiver_unavailable|interrupted"}
+            unless a2a_callback_outcomes_total offset 10m
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "A receiver has missed events ({{ $labels.category }}). With SqlStore they can be listed and resent."

@@ -16,8 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from executor_client.delivery.backlog import Budget
-from executor_client.delivery.courier import Lane
 from executor_client.delivery.events import CallerId
+from executor_client.delivery.lane import Lane
 from executor_client.delivery.outbox import Outbox
 from executor_client.delivery.slots import SLOW_SECONDS, Slots
 from executor_client.delivery.task import TaskDelivery
@@ -52,12 +52,14 @@ class Backpressure:
 
     def is_storing(self, task: TaskDelivery, event_id: int) -> bool:
         """Whether the event is on its way to a durable outbox, and worth waiting for."""
-        if not task.needs_store or next(iter(task.inbox.events), event_id + 1) > event_id:
+        oldest, now = next(iter(task.inbox.events.values()), None), asyncio.get_running_loop().time()
+        if not task.needs_store or not oldest or oldest.id > event_id:
             return False
+        if task.is_failing_to_store and now - oldest.published_at >= _RESTART_SECONDS:
+            return False  # a database that reads and cannot write looks healthy to the other tasks
         if not self.is_store_down:
             return True
-        is_awaited = bool(task.callbacks or task.was_registered)
-        return is_awaited and asyncio.get_running_loop().time() - self._down_since < _RESTART_SECONDS
+        return bool(task.callbacks or task.was_registered) and now - self._down_since < _RESTART_SECONDS
 
     def lacks_room(self, caller: CallerId, size: int, *, kept: bool) -> bool:
         """Whether an event would push out one of this caller's, most of which are on their way out anyway."""

@@ -22,7 +22,8 @@ from executor_client.delivery import retry
 from executor_client.delivery.checked_urls import CheckedUrls
 from executor_client.delivery.composer import Composer, Parcel
 from executor_client.delivery.events import Event, Kind, body_digest
-from executor_client.delivery.line import Claim, TaskUsage
+from executor_client.delivery.lane import Lane
+from executor_client.delivery.line import TaskUsage
 from executor_client.delivery.outbox import Contents, Delivery, Failure, Outbox, Owed, Progress
 from executor_client.delivery.slots import Slots
 from executor_client.headers import DELIVERY_ID, SEQUENCE, Headers, secret_headers
@@ -39,27 +40,6 @@ _BEHIND_SECONDS_WHEN_PRESSED = 1  # when slots are short, or in a drain
 _FEW_EVENTS = 8  # an end that is no further back than this gets a head start
 _LONGEST_PAUSE_SECONDS = 5  # that a lane sits out itself, if the outbox can take over
 _BUG_SECONDS = 60
-
-
-@dataclass(slots=True, eq=False, repr=False, kw_only=True)
-class Lane(Claim):
-    key: Key
-    url: str
-    """The callback's when it was last read."""
-    has_more: bool = True
-    pause: asyncio.TimerHandle | None = None
-    request_seconds: float | None = None
-    """Of this turn's request."""
-    request_started: float | None = None
-    """Of the request that is under way."""
-    moved_at: float
-    """When the receiver last took something, or the lane began."""
-    is_failing: bool = False
-    """The last attempt failed."""
-    is_stuck: bool = False
-    """Since the receiver last took something, an attempt has timed out, an event was lost, or the store was down."""
-    has_ended: bool = False
-    """A final event is out."""
 
 
 @dataclass(repr=False)

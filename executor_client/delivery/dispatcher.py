@@ -1,9 +1,9 @@
 """Takes a task's events, and puts each in the outbox of the task's callbacks.
 
-Publishing only adds the event to its task's inbox. A reader then asks the store who is registered, and moves the inbox
-to the outbox, where the `courier` takes over. A task that had no callback is asked about at most once a second, unless
-it ends or gets one. Once a task has ended and everything is out, a reader finishes its callbacks in the store.
-A durable outbox may leave a callback to another process, or hand this one a task that it has never seen.
+Publishing only adds the event to its task's inbox. A reader then has `handout` ask the store who is registered, and
+move the inbox to the outbox, where the `courier` takes over. A task that had no callback is asked about at most once a
+second, unless it ends or gets one. Once a task has ended and everything is out, a reader finishes its callbacks in the
+store. A durable outbox may leave a callback to another process, or hand this one a task that it has never seen.
 
 Invariants: publishing does no I/O. A store outage reorders nothing. An event reaches every callback that was registered
 before it. A task is in `_busy` exactly while it has an event waiting, a lane or a call to the store ahead.
@@ -12,7 +12,7 @@ before it. A task is in `_busy` exactly while it has an event waiting, a lane or
 import asyncio
 import contextvars
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from executor_client.current_policy import CurrentPolicy
@@ -20,10 +20,12 @@ from executor_client.delivery import retry
 from executor_client.delivery.backlog import Account, Backlog, Budget
 from executor_client.delivery.backpressure import Backpressure
 from executor_client.delivery.composer import Composer
-from executor_client.delivery.courier import Courier, Lane
-from executor_client.delivery.events import CallerId, Event, Kind, placeholder
+from executor_client.delivery.courier import Courier
+from executor_client.delivery.events import CallerId, Event
+from executor_client.delivery.handout import Handout
+from executor_client.delivery.lane import Lane
 from executor_client.delivery.memory_outbox import MemoryOutbox
-from executor_client.delivery.outbox import Addition, DurableStore
+from executor_client.delivery.outbox import DurableStore
 from executor_client.delivery.task import Render, TaskDelivery
 from executor_client.limits import IDLE_TASKS, KIB, Limits
 from executor_client.outcome import Outcome
@@ -33,7 +35,6 @@ from executor_client.store import Callback, CallbackStore, Key, StoreUnavailable
 from executor_client.transport.pinned import PinnedTransport
 
 _READERS = 128
-_UNWATCHED_SECONDS = 1
 _UNWATCHED_BYTES = 256 * KIB  # an inbox that holds more does not wait out the second
 _LAST_WRITE_SECONDS = 3
 _NOBODY = ("", "")
@@ -62,6 +63,7 @@ class Dispatcher:
         self._courier = Courier(
             policy, limits, self._outbox, composer, transport, signer, report, self._is_crowded, self._after_turn
         )
+        self._handout = Handout(store, self._outbox, composer, self.budget, self)
         self._backpressure = Backpressure(self.budget, self._courier.slots, self._outbox)
         self._busy: dict[str, TaskDelivery] = {}
         self._idle: OrderedDict[str, TaskDelivery] = OrderedDict()
@@ -284,9 +286,9 @@ class Dispatcher:
                 task = self._for_the_store.popleft()
                 if self._for_the_store:
                     self._start_reader()
-                is_answered = await self._call_store(task)
+                task.is_failing_to_store = not await self._call_store(task)
                 task.on_store_answered()
-                if is_answered:
+                if not task.is_failing_to_store:
                     task.needs_store = False
                     self._advance(task)
                 else:
@@ -300,7 +302,7 @@ class Dispatcher:
         """False if the store is down."""
         try:
             if task.inbox.events:
-                await self._empty_inbox(task)
+                await self._handout.empty_inbox(task)
             if task.has_ended and not task.inbox.events and not task.lanes:
                 await self._finish(task)
         except StoreUnavailable:
@@ -316,77 +318,6 @@ class Dispatcher:
             task.has_ended &= bool(task.lanes)
         self._backpressure.on_store_call(failed=False)
         return True
-
-    async def _empty_inbox(self, task: TaskDelivery) -> None:
-        # Events that come during the read wait for the next, which sees whatever was registered before them.
-        last_id = next(reversed(task.inbox.events))
-        task.may_have_callbacks, expected = False, task.may_have_callbacks
-        try:
-            callbacks = await self._store.list(task.id)
-        except BaseException:
-            task.may_have_callbacks |= expected
-            raise
-        task.may_have_callbacks |= bool(callbacks)
-        task.next_read = asyncio.get_running_loop().time() + _UNWATCHED_SECONDS
-        events = [event for event in task.inbox.events.values() if event.id <= last_id]
-        ids = task.inbox.in_use = {event.id: None for event in events}
-        dropped = task.inbox.dropped
-        try:
-            await self._hand_out(task, events, callbacks)
-        finally:
-            task.inbox.in_use = ()
-        task.inbox.remove(ids)
-        task.inbox.dropped -= dropped
-        task.last_content = _last_content(events) or task.last_content
-        if task.renders:
-            task.renders = {each: render for each, render in task.renders.items() if each not in ids}
-        if task.registered_after and not task.inbox.events:
-            task.registered_after = None
-        self.budget.enforce()
-
-    async def _hand_out(self, task: TaskDelivery, events: list[Event], callbacks: Sequence[Callback]) -> None:
-        if task.callbacks and (keys := {callback.key for callback in callbacks}) != set(task.callbacks):
-            for deleted in [key for key in task.callbacks if key not in keys and key not in task.lanes]:
-                self._outbox.forget(deleted)
-                task.callbacks = tuple(key for key in task.callbacks if key != deleted)
-        if callbacks and not task.callbacks:
-            self.budget.transfer(task.account, (callbacks[0].key.owner, callbacks[0].key.instance))
-        rendered: dict[str, list[tuple[Event, Outcome | None]]] = {}
-        additions, losses = [], []
-        for callback in callbacks:
-            key, dropped, theirs = callback.key, task.inbox.dropped, []
-            first_id = task.registered_after.get(key, 0) if task.registered_after else 0
-            is_new = key not in task.callbacks or (first_id and key not in task.lanes)
-            if is_new and (missed := _last_content([e for e in events if e.id < first_id]) or task.last_content):
-                theirs.append(placeholder(missed, asyncio.get_running_loop().time()))
-            if callback.version not in rendered:
-                rendered[callback.version] = [self._with_body(task, event, callback.version) for event in events]
-            for event, problem in rendered[callback.version]:
-                if problem:
-                    dropped += 1
-                    losses.append((problem, key, event))
-                elif event.id > first_id and not (event.maybe_repeated and callback.finished):
-                    theirs.append(event)
-                elif event.final:
-                    theirs.clear()  # not even a placeholder: its end was told before
-            packed = await self._composer.pack(callback, theirs) if theirs and self._outbox.is_durable else theirs
-            additions.append(Addition(callback, packed, dropped, self._composer.wants_latest_only(callback)))
-        await self._outbox.add(additions)
-        task.callbacks += tuple(callback.key for callback in callbacks if callback.key not in task.callbacks)
-        for loss in losses:
-            self.on_lost(*loss)
-
-    def _with_body(self, task: TaskDelivery, event: Event, version: str) -> tuple[Event, Outcome | None]:
-        if event.kind is not Kind.OPAQUE:
-            return event, None
-        if task.renders and event.id in task.renders:
-            try:
-                body = task.renders[event.id](version)
-                event = event._replace(body=body, size=len(body))
-            except Exception as error:
-                log_bug("rendering an event", error)
-                return event, Outcome.INTERNAL_ERROR
-        return event, Outcome.PAYLOAD_TOO_LARGE if event.size > self._limits.payload_bytes else None
 
     async def _finish(self, task: TaskDelivery) -> None:
         if task.may_have_callbacks:
@@ -433,7 +364,3 @@ class Dispatcher:
         if task.renders and event.id not in task.inbox.events:
             task.renders.pop(event.id, None)
         self.on_lost(Outcome.OVERFLOW, key, event)
-
-
-def _last_content(events: Sequence[Event]) -> int:
-    return next((event.id for event in reversed(events) if event.has_content and event.recoverable), 0)

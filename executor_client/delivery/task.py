@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from executor_client.delivery.backlog import Account, Backlog
-from executor_client.delivery.courier import Lane
+from executor_client.delivery.lane import Lane
 from executor_client.delivery.line import TaskUsage
 from executor_client.store import Key
 
@@ -40,6 +40,8 @@ class TaskDelivery:
     timer: asyncio.TimerHandle | None = None
     needs_store: bool = False
     """It is in line for a call to the store, or in one."""
+    is_failing_to_store: bool = False
+    """Its last call to the store failed."""
     moved: asyncio.Event | None = None
     """Wakes a publisher that waits for receivers."""
     store_answered: asyncio.Event | None = None

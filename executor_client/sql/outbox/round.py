@@ -140,8 +140,7 @@ class Round:
 
     async def _add(self, transaction: Transaction, queue: Queue, addition: Addition, result: Result) -> None:
         writer, key = self.writer, addition.callback.key
-        stored = queue.last_added if queue.added_by == writer.id else 0
-        fresh = [event for event in addition.events if event.id > stored]
+        fresh = self._not_yet_stored(queue, addition)
         if len(fresh) == len(addition.events):
             queue.dropped += addition.dropped
         if not fresh:
@@ -153,6 +152,10 @@ class Round:
         result.appended[queue.id] = [transaction.append(queue, key, event) for event in fresh]
         if queue.events > writer.most_events or queue.size > writer.most_bytes:
             await self._shed(transaction, queue, key, result)
+
+    def _not_yet_stored(self, queue: Queue, addition: Addition) -> list[Event]:
+        stored = queue.last_added if queue.added_by == self.writer.id else 0
+        return [event for event in addition.events if event.id > stored]
 
     async def _shed(self, transaction: Transaction, queue: Queue, key: Key, result: Result) -> None:
         """Count what really waits. If that is too much, the oldest go, but for ends, interruptions and what is open."""
@@ -177,7 +180,8 @@ class Round:
         bookmark, addition = read_bookmark(queue.progress), self.additions.get(queue.id)
         lost = [stub.event for stub in await transaction.waiting(queue) if stub.position not in bookmark.done]
         key = addition.callback.key if addition else await self._key_of(transaction, queue)
-        result.losses += [(Outcome.DELETED, key, event) for event in (*lost, *(addition.events if addition else ()))]
+        lost += self._not_yet_stored(queue, addition) if addition else ()
+        result.losses += [(Outcome.DELETED, key, event) for event in lost]
         queue.done_through, queue.progress = queue.last_position, ""
         transaction.delete_done(queue)
         _release(transaction, queue, Leaving())

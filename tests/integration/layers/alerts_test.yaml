@@ -20,6 +20,10 @@ tests:
       - {series: 'netpolicy_gateway_connections_total{namespace="good"}', values: 0+100x20}
       - {series: 'netpolicy_gateway_dial_failures_total{namespace="good"}', values: 0+30x20}
       - {series: 'netpolicy_gateway_unreachable_names_total{namespace="good"}', values: 0+0x20}
+      - {series: 'a2a_callback_outcomes_total{namespace="bad", stage="delivery", category="timeout"}', values: 3+0x10 4+0x10}
+      - {series: 'a2a_callback_outcomes_total{namespace="new", stage="delivery", category="tls_failed"}', values: _x12 1+0x8}
+      - {series: 'a2a_callback_outcomes_total{namespace="good", stage="delivery", category="timeout"}', values: 3+0x20}
+      - {series: 'a2a_callback_outcomes_total{namespace="good", stage="retry", category="timeout"}', values: 0+5x20}
     promql_expr_test:
       - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
         eval_time: 15m
@@ -29,6 +33,8 @@ tests:
           - {labels: '{alertname="PodOverItsLimit", namespace="bad"}', value: 1}
           - {labels: '{alertname="ForbiddenDestinationTried", namespace="bad"}', value: 1}
           - {labels: '{alertname="MostConnectionsFail", namespace="bad"}', value: 1}
+          - {labels: '{alertname="DeliveriesUsedUpTheirAttempts", namespace="bad"}', value: 1}
+          - {labels: '{alertname="DeliveriesUsedUpTheirAttempts", namespace="new"}', value: 1}
 
   # With no pod left, Prometheus has no target at all.
   - interval: 1m

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from datetime import timedelta
 from functools import partial
+from itertools import count
 
 import httpx
 import pytest
@@ -200,6 +201,20 @@ class OutboxContract(WithReplicas):
         await client.flush()
         assert world.bodies() == numbered(0, 1, 2)
         assert {report.attempts for report in world.reports if report.stage == "delivery"} == {1}
+
+    async def test_a_database_that_cannot_write_holds_no_task_up_for_long(self, world, client, url, monkeypatch):
+        async def tasks_without_callbacks():
+            for number in count():
+                await client.send(str(number), b"{}")
+
+        await sql(url, "ALTER TABLE callback_guard_events RENAME TO away")
+        monkeypatch.setattr(backpressure, "_RESTART_SECONDS", 0.5)
+        others = asyncio.create_task(tasks_without_callbacks())
+        await asyncio.wait_for(send(client, numbered(0, 1)), 60)
+        others.cancel()
+        await sql(url, "ALTER TABLE away RENAME TO callback_guard_events")
+        await client.flush()
+        assert world.bodies() == numbered(0, 1)
 
     async def test_agents_that_share_a_database_deliver_only_their_own(self, world, client):
         world.opened.clear()
