@@ -40,6 +40,7 @@ _BEHIND_SECONDS_WHEN_PRESSED = 1  # when slots are short, or in a drain
 _FEW_EVENTS = 8  # an end that is no further back than this gets a head start
 _LONGEST_PAUSE_SECONDS = 5  # that a lane sits out itself, if the outbox can take over
 _BUG_SECONDS = 60
+_STALE_SECONDS = 2 * 24 * 3600  # after which attempts are no longer spread, so that a dead receiver's queue runs out
 
 
 @dataclass(repr=False)
@@ -74,7 +75,7 @@ class Courier:
             url=callback.url,
             moved_at=now,
         )
-        lane.is_last_attempt = self.limits.attempts == 1
+        lane.is_last_attempt = self._must_run_its_course(None)
         self.slots.claim(lane)
         return lane
 
@@ -190,7 +191,7 @@ class Courier:
         if may_pass and delivery.attempts < self.limits.attempts:
             self._settle(lane, owed, progress, ())
             self._report("retry", category, lane.key, _last_of(parcel, owed), delivery.attempts, status)
-            return self._wait(lane, delivery, category, reply.retry_after if reply else None)
+            return self._wait(lane, owed, delivery, category, reply.retry_after if reply else None)
 
         verdict = self.composer.conclude(parcel, category, status)
         is_new = progress.deliveries > owed.progress.deliveries
@@ -216,9 +217,11 @@ class Courier:
             self._report_lost(category, lane.key, done, delivery.attempts, status)
         return 0
 
-    def _wait(self, lane: Lane, delivery: Delivery, category: StrEnum, retry_after: bytes | None) -> float:
+    def _wait(self, lane: Lane, owed: Owed, delivery: Delivery, category: StrEnum, retry_after: bytes | None) -> float:
         """A long wait is left to the outbox, and ends the lane."""
-        if not self.outbox.is_durable:
+        oldest = owed.events[0]
+        is_stale = not oldest.is_kept and asyncio.get_running_loop().time() - oldest.published_at > _STALE_SECONDS
+        if is_stale or not self.outbox.is_durable:
             return retry.pause(self.limits, delivery.attempts, retry_after)
         seconds = retry.spread_pause(self.limits, delivery, category, retry_after)
         place = "" if retry_after else lane.host if category in retry.UNREACHABLE else lane.url
@@ -246,6 +249,8 @@ class Courier:
         parcel = await self.composer.compose(callback, events, receiver, catching_up=catching_up)
         if tried and tried.contents == parcel.contents:
             return parcel, tried
+        if tried and self.outbox.is_durable and not receiver.has_gaps:  # what may have arrived cannot be sent again
+            parcel = await self.composer.compose(callback, events, receiver._replace(has_gaps=True), catching_up=True)
         return parcel, _new_delivery(owed, parcel, catching_up=catching_up)
 
     def _is_behind(self, lane: Lane, events: Sequence[Event]) -> bool:
@@ -302,8 +307,13 @@ class Courier:
         elif left > _FEW_EVENTS or any(event.is_kept for event in done):
             lane.urgent = False
         lane.has_more |= left > 0
-        lane.is_last_attempt = (progress.open.attempts if progress.open else 0) + 1 >= self.limits.attempts
+        lane.is_last_attempt = self._must_run_its_course(progress.open)
         return done
+
+    def _must_run_its_course(self, tried: Delivery | None) -> bool:
+        """The last attempt is never cut short. Nor is the one that must show whether the last is worth a long wait."""
+        left = self.limits.attempts - (tried.attempts if tried else 0)
+        return left <= 1 or (left == 2 and self.outbox.is_durable and not (tried and tried.has_failed))
 
     def _report_lost(
         self, category: StrEnum, key: Key, events: Sequence[Event], attempts: int = 0, status: int | None = None

@@ -82,12 +82,17 @@ class Handout:
                     theirs.append(event)
                 elif event.final:
                     theirs.clear()  # not even a placeholder: its end was told before
-            packed = await self._composer.pack(callback, theirs) if theirs and self._outbox.is_durable else theirs
+            packed = await self._packed(callback, theirs) if theirs and self._outbox.is_durable else theirs
             additions.append(Addition(callback, packed, dropped, self._composer.wants_latest_only(callback)))
         await self._outbox.add(additions)
         task.callbacks += tuple(callback.key for callback in callbacks if callback.key not in task.callbacks)
         for loss in losses:
             self._observer.on_lost(*loss)
+
+    async def _packed(self, callback: Callback, events: list[Event]) -> Sequence[Event]:
+        if len(events) > 1 and events[0].is_placeholder:  # under an old event's id, it would be taken for that event
+            events[0] = events[0]._replace(id=events[1].id - 1)
+        return await self._composer.pack(callback, events)
 
     def _with_body(self, task: TaskDelivery, event: Event, version: str) -> tuple[Event, Outcome | None]:
         if event.kind is not Kind.OPAQUE:

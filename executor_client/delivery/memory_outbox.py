@@ -38,7 +38,7 @@ class MemoryOutbox(Outbox):
 
     async def begin(self, key: Key, progress: Progress) -> bool:
         self._progress[key] = progress
-        self._backlogs[key].in_use = frozenset(progress.open.contents.event_ids if progress.open else ())
+        self._backlogs[key].in_use = frozenset(progress.in_use)
         return True
 
     def settle(

@@ -65,6 +65,11 @@ class Progress(NamedTuple):
     open: Delivery | None = None
     receiver: Receiver = Receiver()
 
+    @property
+    def in_use(self) -> tuple[int, ...]:
+        """The events of the open delivery."""
+        return self.open.contents.event_ids if self.open else ()
+
 
 class Owed(NamedTuple):
     callback: Callback | None

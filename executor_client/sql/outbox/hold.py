@@ -69,17 +69,12 @@ class Hold:
     def has_more_stored(self) -> bool:
         return self.loaded_through < self.last_position
 
-    @property
-    def in_use(self) -> Sequence[int]:
-        """The events of the open delivery."""
-        return self.progress.open.contents.event_ids if self.progress.open else ()
-
     def bookmark(self) -> Bookmark:
         return Bookmark(self.progress, frozenset(self.done), self.delivered_through)
 
     def extend(self, events: Iterable[Event], through: int, now: float) -> list[Event]:
         """Take the next stored events. Return those that were resent after newer ones had taken their place."""
-        superseded, newest = [], max([self.delivered_through, *map(_first_position, self.window.values())])
+        superseded, newest = [], _newest(self.window.values(), self.delivered_through)
         for event in events:
             self._skip_to(event.id - 1, now)
             self.loaded_through = event.id
@@ -88,7 +83,7 @@ class Hold:
             self._put(event)
             if event.resent and event.resent.event_id < newest and _is_told_again(event):
                 superseded.append(event)
-            newest = max(newest, _first_position(event))
+            newest = _newest([event], newest)
         self._skip_to(through, now)
         self.last_position = max(self.last_position, through)
         self.remove([event.id for event in superseded])
@@ -100,7 +95,7 @@ class Hold:
         self.loaded_through = event.id
         if latest_only:
             earlier = (each for each in self.window.values() if each is not event and not each.is_kept)
-            self.remove([each.id for each in earlier if each.id not in self.in_use])
+            self.remove([each.id for each in earlier if each.id not in self.progress.in_use])
 
     def let_go(self, positions: Iterable[int]) -> None:
         """They were removed to make room."""
@@ -116,7 +111,7 @@ class Hold:
         return removed
 
     def on_delivered(self, events: Sequence[Event]) -> None:
-        self.delivered_through = max([self.delivered_through, *map(_first_position, events)])
+        self.delivered_through = _newest(events, self.delivered_through)
 
     def unload(self) -> None:
         self.window, self.size, self.loaded_through = {}, 0, self.done_through
@@ -142,6 +137,10 @@ def _is_told_again(event: Event) -> bool:
     return event.kind is not Kind.OPAQUE and (event.recoverable or not event.has_content)
 
 
-def _first_position(event: Event) -> int:
+def first_position(event: Event) -> int:
+    return event.resent.event_id if event.resent else event.id
+
+
+def _newest(events: Iterable[Event], at_least: int) -> int:
     """A placeholder tells the receiver nothing, and so takes the place of no event."""
-    return event.resent.event_id if event.resent else 0 if event.is_placeholder else event.id
+    return max([at_least, *(first_position(event) for event in events if not event.is_placeholder)])

@@ -185,15 +185,16 @@ class SqlOutbox(Outbox):
         self._rounds.save_soon(hold)
 
     async def _fill_window(self, hold: Hold) -> None:
-        """It loads once the window is mostly used up, so that one read serves many turns."""
+        """Once it is mostly used up, so that one read serves many turns, and until it has all of the open delivery."""
         room = self._holds.window_bytes
-        while hold.has_more_stored and (not hold.window or (len(hold.window) < 64 and hold.size < room // 4)):
+        is_low = len(hold.window) < WINDOW_EVENTS // 8 and hold.size < room // 4
+        needed = max(hold.progress.in_use, default=0)
+        while hold.has_more_stored and (is_low or not hold.window or hold.loaded_through < needed):
             events, last_read = await reads.next_events(self._database, self._writer, hold, room - hold.size)
             superseded = hold.extend(events, last_read, asyncio.get_running_loop().time())
             for event in superseded:
                 self._observer.on_lost(Outcome.SUPERSEDED, hold.callback.key, event)
-            if hold.window:
-                return
+            is_low = False
 
     async def _keep_house(self) -> None:
         loop, counted_at = asyncio.get_running_loop(), float("-inf")

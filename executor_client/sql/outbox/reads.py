@@ -63,7 +63,7 @@ _DEPTH = select(func.sum(queues.c.last_position - queues.c.done_through)).where(
 
 async def next_events(database: Database, writer: Writer, hold: Hold, room: int) -> tuple[list[Event], int]:
     """Those after the hold's window: about `room` bytes, and all of the open delivery. Also the last position read."""
-    known, in_use = hold.last_position, max(hold.in_use, default=0)
+    known, in_use = hold.last_position, max(hold.progress.in_use, default=0)
     found = await database.execute(_WINDOW, of=hold.id, after=hold.loaded_through, room=max(room, 1), at_least=in_use)
     loaded, rows = [], found.all()
     for position, key_id, ciphertext in map(tuple, rows):

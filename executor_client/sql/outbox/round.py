@@ -29,7 +29,7 @@ from executor_client.sql.outbox.encoding import (
     read_events,
     write_bookmark,
 )
-from executor_client.sql.outbox.hold import Hold, Leaving
+from executor_client.sql.outbox.hold import Hold, Leaving, first_position
 from executor_client.sql.outbox.tables import events
 from executor_client.sql.outbox.transaction import Queue, Transaction
 from executor_client.sql.sealing import Keyring, Sealed
@@ -147,7 +147,7 @@ class Round:
             return
         queue.sender, queue.added_by, queue.last_added = writer.sender, writer.id, fresh[-1].id
         if addition.latest_only:
-            transaction.delete_progress(queue)
+            transaction.delete_progress(queue, after=max(read_bookmark(queue.progress).progress.in_use, default=0))
             fresh = [event for event in fresh if event.is_kept or event is fresh[-1]]
         result.appended[queue.id] = [transaction.append(queue, key, event) for event in fresh]
         if queue.events > writer.most_events or queue.size > writer.most_bytes:
@@ -159,13 +159,13 @@ class Round:
 
     async def _shed(self, transaction: Transaction, queue: Queue, key: Key, result: Result) -> None:
         """Count what really waits. If that is too much, the oldest go, but for ends, interruptions and what is open."""
-        (_, delivery, _), done, _ = read_bookmark(queue.progress)
-        waiting = [stub for stub in await transaction.waiting(queue) if stub.position not in done]
+        bookmark = read_bookmark(queue.progress)
+        waiting = [stub for stub in await transaction.waiting(queue) if stub.position not in bookmark.done]
         queue.events, queue.size = len(waiting), sum(stub.size for stub in waiting)
         if queue.events <= self.writer.most_events and queue.size <= self.writer.most_bytes:
             return
         most_events = self.writer.most_events - self.writer.most_events // 16
-        in_use, shed = delivery.contents.event_ids if delivery else (), result.shed.setdefault(queue.id, [])
+        in_use, shed = set(bookmark.progress.in_use), result.shed.setdefault(queue.id, [])
         for position, size, event in waiting:
             if queue.events <= most_events and queue.size <= self.writer.most_bytes * _AFTER_SHEDDING:
                 break
@@ -211,12 +211,10 @@ def _save(transaction: Transaction, queue: Queue, save: Save) -> None:
         transaction.keep_failure(
             queue,
             save.hold.callback.key,
-            [
-                event._replace(resent=Resent(event.resent.event_id if event.resent else event.id, *first))
-                for event in lost
-            ],
+            [event._replace(resent=Resent(first_position(event), *first)) for event in lost],
             failure_place(queue.id, delivery.id),
             delivery_id=delivery.id,
+            position=first_position(lost[-1]),
             category=str(category),
             status=status,
             attempts=delivery.attempts,

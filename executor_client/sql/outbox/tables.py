@@ -38,7 +38,8 @@ events = Table(
     Column("ciphertext", LargeBinary, nullable=False),
 )
 
-# Deliveries that were given up. The ciphertext holds their events. `position`, `kind` and `is_final` are of the last.
+# Deliveries that were given up. The ciphertext holds their events. `position` (as first queued), `kind` and
+# `is_final` are those of the last.
 failures = Table(
     "callback_guard_failures",
     metadata,

@@ -73,7 +73,9 @@ _INSERT = insert(events)
 _OF_QUEUE = events.c.queue == bindparam("of")
 _DELETE_THROUGH = delete(events).where(_OF_QUEUE, events.c.position <= bindparam("through"))
 _DELETE_ONE = delete(events).where(_OF_QUEUE, events.c.position == bindparam("at"))
-_DELETE_PROGRESS = delete(events).where(_OF_QUEUE, ~events.c.is_final, events.c.kind != Kind.INTERRUPTION.value)
+_DELETE_PROGRESS = delete(events).where(
+    _OF_QUEUE, events.c.position > bindparam("after"), ~events.c.is_final, events.c.kind != Kind.INTERRUPTION.value
+)
 _STUBS = (
     select(events.c.position, events.c.size, events.c.kind, events.c.is_final)
     .where(_OF_QUEUE, events.c.position > bindparam("after"))
@@ -133,9 +135,9 @@ class Transaction:
         if queue.done_through == queue.last_position:
             queue.events = queue.size = 0
 
-    def delete_progress(self, queue: Queue) -> None:
-        """Every event that was stored before this transaction, but for ends and interruptions."""
-        self._replacements.append({"of": queue.id})
+    def delete_progress(self, queue: Queue, after: int) -> None:
+        """The events after this position that were stored before this transaction, but for ends and interruptions."""
+        self._replacements.append({"of": queue.id, "after": after})
 
     async def delete(self, queue: Queue, positions: Collection[int]) -> None:
         await self._each(_DELETE_ONE, [{"of": queue.id, "at": position} for position in positions])

@@ -15,7 +15,7 @@ import pytest
 from sqlalchemy import select, update
 
 from executor_client import Caller
-from executor_client.delivery import backpressure, retry
+from executor_client.delivery import backpressure, courier, retry
 from executor_client.sql import SqlStore, StoreMisconfigured
 from executor_client.sql.errors import Outage
 from executor_client.sql.outbox import holds, outbox, tables
@@ -403,6 +403,42 @@ class OutboxContract(WithReplicas):
             await client.aclose()
             assert world.bodies() == bodies
         assert world.outcomes() == ["receiver_refused"] * 2 + ["operator_denied"] * 2 + ["delivered"] * 2
+
+    async def test_failures_are_resent_in_their_first_order_however_often_they_failed(self, world, client):
+        world.status = 401
+        await send(client, numbered(0, 1))
+        await client.flush()
+        await client.store.resend(world.headers(ID)[0])
+        await client.flush()
+        world.status = 204
+        await client.store.resend(world.headers(ID))
+        await client.flush()
+        assert (len(world.requests), world.bodies()) == (5, numbered(0, 1))
+
+    async def test_the_queue_of_a_receiver_that_never_comes_back_runs_out(self, world, client, monkeypatch):
+        monkeypatch.setattr(courier, "_STALE_SECONDS", 0)
+        world.status = 503
+        await send(client, numbered(0, 1, 2), final=True)
+        await client.flush()
+        assert [request.content for request in world.requests] == numbered(0, 0, 0, 1, 1, 1, 2, 2)
+
+    async def test_attempts_that_are_cut_short_do_not_spend_the_last_on_a_hanging_receiver(self, world):
+        async def hanging_but_for_bob(request):
+            await asyncio.sleep(0.05 if request.url.path == "/bob" else 1000)
+            return httpx.Response(204)
+
+        async def all_wait():
+            await send(client, numbered(0), "bob")
+            await asyncio.sleep(0.2)
+            return len(await world.waits()) == 4
+
+        world.internet.respond, client = hanging_but_for_bob, await world.start(limits={"request_seconds": 2})
+        await world.register(client, "bob", caller="bob")
+        for task in "abcd":
+            await world.register(client, task)
+            await send(client, numbered(0), task, final=True)
+        await until(all_wait)
+        assert await failures_of(client.store) == []
 
     async def test_the_failures_of_a_deleted_callback_are_not_resent(self, world, client):
         world.status = 401

@@ -7,9 +7,12 @@ import random
 import pytest
 
 from executor_client import Limits
+from executor_client.delivery import courier
 from executor_client.sql import SqlStore
+from executor_client.sql.outbox.hold import WINDOW_EVENTS
 from tests.integration.sql.in_process import cut_off
 from tests.integration.sql.outbox_contract import WithReplicas, failures_of, rows
+from tests.unit.client.guard_rig import caller
 from tests.unit.client.workload import VERSIONS, Agent, Receiver, artifact, chunks, knowledge, status
 from tests.unit.sql.sql_contract import OLD, until
 
@@ -89,7 +92,43 @@ class TestDurableGuard(WithReplicas):
         agent = await start()
         await agent.run([*chunks(20), DONE], Receiver(refuses=down), "0.3")
         await agent.flush()
-        assert await rows(url, "events") == 1
+        assert await rows(url, "events") <= 2  # with the one that is being tried
+
+    async def test_for_0_3_an_event_that_waits_for_its_last_attempt_is_not_lost(self, world, start):
+        agent, receiver = await start(), Receiver(refuses=down)
+        task_id = await agent.run([], receiver, "0.3")
+        await agent.flush()
+        await agent.run([DONE], task_id=task_id)
+        survivor = await self.recover(world, start, agent, receiver)
+        assert (receiver.numbers, receiver.states[-1], survivor.losses()) == ([1, 2], "COMPLETED", [])
+
+    async def test_a_long_joined_request_that_may_have_arrived_keeps_its_id(self, world, start, monkeypatch):
+        def takes_b_unnoticed(request):
+            return 504 if b'"artifactId":"b"' in request.content else None
+
+        agent, receiver = await start(), Receiver(refuses=down)
+        others = [artifact("a", "x", append=number > 0) for number in range(460)]
+        script = [*others, *chunks(600, name="b")]
+        expected = await agent.stored(await agent.run(script, receiver))
+        await agent.flush()
+        await world.pass_time(600)
+        monkeypatch.setattr(courier, "BEHIND_SECONDS", 0)
+        receiver.refuses = takes_b_unnoticed
+        await self.recover(world, start, agent, receiver)
+        assert max(len(body["artifactUpdate"]["artifact"]["parts"]) for body in receiver.bodies[1:]) > WINDOW_EVENTS
+        assert knowledge(receiver.task) == expected
+
+    async def test_a_callback_that_is_made_anew_gets_what_came_before(self, start):
+        agent, old, new = await start(), Receiver(), Receiver()
+        task_id = await agent.run([*chunks(3), ASKS], old)
+        await agent.flush()
+        await agent.configs.delete_info(task_id, caller())
+        config = agent.config(new)
+        config.id = "1"
+        await agent.configs.set_info(task_id, config, caller())
+        await agent.run([artifact("text", "more", append=True), DONE], task_id=task_id)
+        await agent.flush()
+        assert knowledge(new.task) == await agent.stored(task_id)
 
     @pytest.mark.parametrize("version", VERSIONS)
     async def test_a_task_that_goes_on_at_another_replica_keeps_its_order(self, world, start, version):
