@@ -35,7 +35,7 @@ def shell(script):
 
 def test_callbacks_reach_a_local_receiver_that_no_caller_can_name(tmp_path):
     example = (REPOSITORY / "examples/agent/agent.py").read_text()
-    source, replaced = re.subn(r"^guard = PushGuard\(task_store\).*", IN_THE_AGENT, example, flags=re.MULTILINE)
+    source, replaced = re.subn(r"^guard = .*", IN_THE_AGENT, example, flags=re.MULTILINE)
     assert replaced == 1
     with machine("laptop"), running(source, tmp_path / "agent.py") as agent:
         eventually(lambda: "startup complete" in agent())

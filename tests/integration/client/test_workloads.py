@@ -14,6 +14,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from executor_client import Outcome
 from executor_client.a2a import PushGuard
 from executor_client.sql import SqlStore
+from executor_client.store import MemoryStore
 from netpolicy import Policy
 from tests.integration.client.lab import DNS, HOOKS
 from tests.lab.receiver import no_content
@@ -90,7 +91,8 @@ async def test_a_task_of_12_mb_reaches_1_0_whole_and_0_3_without_what_does_not_f
     assert (work.receivers["/0.3"].states[-1], len(work.receivers["/0.3"].task.artifacts)) == ("COMPLETED", 10)
 
 
-async def test_snapshots_from_a_database_that_is_being_written_to_repeat_no_chunk(lab, tmp_path):
+@pytest.mark.parametrize("is_durable", [False, True], ids=["events in memory", "events in the database"])
+async def test_snapshots_from_a_database_that_is_being_written_to_repeat_no_chunk(lab, tmp_path, is_durable):
     engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/tasks.db", connect_args={"timeout": 300})
     await (tasks := DatabaseTaskStore(engine)).initialize()
     script = [
@@ -98,10 +100,12 @@ async def test_snapshots_from_a_database_that_is_being_written_to_repeat_no_chun
     ]
     script = [step for n, each in enumerate(script) for step in ([each, status("WORKING")] if n % 8 == 0 else [each])]
     work = Workload(lab, 0.3)
+    store = SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD) if is_durable else MemoryStore()
     try:
-        async with work.serving(tasks, store=SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD)):
+        async with work.serving(tasks, store=store):
             await asyncio.gather(*(work.run(str(n), [*script, DONE], VERSIONS[n % 3 == 0]) for n in range(9)))
         assert (await work.outdated(), work.losses()) == ([], set())
     finally:
         await engine.dispose()
-    assert any("task" in receiver.kinds[1:-1] for receiver in work.receivers.values())
+    # In the database, a task is kept with an end, and so is never sent in the middle.
+    assert is_durable != any("task" in receiver.kinds[1:-1] for receiver in work.receivers.values())
