@@ -22,7 +22,7 @@ else
 endif
 
 # A cluster keeps one core busy, so two labs run side by side, and Cilium is built in the time that they leave.
-UPDATES := $(addprefix tests/egress/test_,upgrade.py adoption.py updates.py failed_updates.py ownership.py)
+UPDATES := $(addprefix tests/egress/test_,upgrade.py updates.py failed_updates.py ownership.py adoption.py)
 
 first-lane:
 	$(LAB) pytest $(UPDATES)

@@ -6,6 +6,7 @@ import socket
 import urllib.request
 
 import uvicorn
+from starlette.responses import JSONResponse
 
 from examples.agent import agent
 
@@ -20,7 +21,12 @@ def ask_dependencies():
 
 async def app(scope, receive, send):
     if scope["type"] == "http":
-        await asyncio.to_thread(ask_dependencies)
+        try:
+            await asyncio.to_thread(ask_dependencies)
+        except OSError as error:
+            failure = {"error": {"message": f"{socket.gethostname()} could not reach a dependency: {error!r}"}}
+            await JSONResponse(failure, 500)(scope, receive, send)
+            return
     await agent.app(scope, receive, send)
 
 
