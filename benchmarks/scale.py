@@ -14,7 +14,7 @@ from netpolicy import Policy
 
 TASK_SIZES = ((10_000, 10_000, 1), (100_000, 100_000, 1), (100_000, 10_000, 1))
 PARTNER_SIZES = ((100, 100, 100), (1000, 1000, 1000))
-PARTNER_ROUNDS = 7  # the smaller run lasts under a second, and one alone is mostly noise
+PARTNER_ROUNDS = 5  # the smaller run lasts under a second, and one alone is mostly noise
 
 
 async def measure(tasks, at_once, partners):

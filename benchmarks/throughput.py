@@ -13,7 +13,7 @@ from benchmarks import contenders
 from benchmarks.servers import DOMAIN, VARYING
 from benchmarks.stage import DIRECT, GUARDED, perform
 
-ROUNDS, EVENTS, WAVE, PUBLISHERS = 15, 960, 192, 4
+ROUNDS, EVENTS, WAVE, PUBLISHERS = 9, 960, 192, 4
 ONE_HOST = [f"https://one.{DOMAIN}/204"] * PUBLISHERS
 MANY_HOSTS = [f"https://{VARYING}{number}.{DOMAIN}/200" for number in range(16)]
 
