@@ -66,7 +66,7 @@ def apply(manifest, *arguments):
 
 def guard_objects(namespace):
     """Whatever a guard of this namespace has in the cluster, but for the namespaces themselves."""
-    kinds = (f"{verb}admissionpolic{end}" for verb in ("validating", "mutating") for end in ("ies", "ybindings"))
+    kinds = kubectl("api-resources", "--api-group=admissionregistration.k8s.io", "--output=name").split()
     admission = kubectl("get", ",".join(kinds), "--output=name").split()
     beside_servers = kubectl("get", "deploy,service,netpol,pdb", "-n", f"{namespace}-guard", "--output=name").split()
     beside_executors = kubectl("get", "configmap,netpol", "-n", namespace, "--output=name").split()
