@@ -14,7 +14,7 @@ from netpolicy.core.category import SEEN_BY_THE_CLIENT_ALONE, Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.render.capacity import POD_SIDE_BUFFER, Capacity
-from netpolicy.render.text import HEADER, block, document, port_range
+from netpolicy.render.text import HEADER, block, document, network_text, port_range
 
 HEALTH_PATH = "/healthz"
 POD_LIMIT, NO_HOSTNAME = "pod_limit", "no_hostname"  # the reasons for a denial that only the gateway has
@@ -48,7 +48,8 @@ def haproxy_files(policy: Policy, capacity: Capacity | None = None) -> dict[str,
     files |= {path.split("/")[1]: resources.files("netpolicy").joinpath(path).read_text() for path in _PROGRAMS}
     for family in FAMILIES:
         spans = policy.table.spans[family]
-        files[f"forbidden{family}.map"] = document(f"{n} {s.rule.category}" for s in spans for n in s.networks())
+        lines = (f"{network_text(network)} {span.rule.category}" for span in spans for network in span.networks())
+        files[f"forbidden{family}.map"] = document(lines)
     if policy.partner_set.restricts:
         hosts = {host: host if cidrs else "by_name" for host, cidrs in policy.partner_set.ranges.items() if host}
         narrowest_first = sorted(hosts, key=lambda host: (host.startswith("*"), -host.count("."), host))

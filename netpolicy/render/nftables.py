@@ -16,7 +16,7 @@ from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import FAMILIES, Span
 from netpolicy.render.balancing import BalancedPolicy
 from netpolicy.render.forwarder import LOOPBACK
-from netpolicy.render.text import HEADER, block, port_range, socket_text
+from netpolicy.render.text import HEADER, address_text, block, network_text, port_range, socket_text
 
 TABLE = "netpolicy"
 PROBE_TABLE = "netpolicy_probe"
@@ -135,7 +135,7 @@ def _reason(span: Span) -> str:
 
 def _element(span: Span) -> str:
     first, *others = span.networks()
-    return f"{span.first}-{span.last}," if others else f"{first},"
+    return f"{address_text(span.first)}-{address_text(span.last)}," if others else f"{network_text(first)},"
 
 
 def _to(address: Address) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from netpolicy.core.ranges import Address
+from netpolicy.core.ranges import Address, Network
 
 HEADER = "# Rendered by a2a-callback-guard. Change the policy, not this file.\n"
 
@@ -24,6 +24,17 @@ def printable(line: str) -> str:
 
 def port_range(ports: range, separator: str = "-") -> str:
     return f"{ports[0]}{separator}{ports[-1]}"
+
+
+def address_text(address: Address) -> str:
+    """The same under every Python. From 3.13, `str` writes the end of an IPv4-mapped address with dots."""
+    if int(address) >> 32 == 0xFFFF:
+        return f"::ffff:{int(address) >> 16 & 0xFFFF:x}:{int(address) & 0xFFFF:x}"
+    return str(address)
+
+
+def network_text(network: Network) -> str:
+    return f"{address_text(network.network_address)}/{network.prefixlen}"
 
 
 def socket_text(address: Address, port: int) -> str:

@@ -8,6 +8,7 @@ import re
 import socket
 import ssl
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -190,3 +191,16 @@ def test_the_scheduled_job_finds_its_libraries(tmp_path):
     command = ["env", f"PYTHONPATH={FOLDER}/{name}:{schedule.LIBRARIES}", "python3", "-m", "netpolicy.verify.scheduled"]
     done = subprocess.run(in_image([*command, "agents"], tmp_path, CURRENT), capture_output=True, text=True)
     assert (done.returncode, done.stderr.startswith("netpolicy: cannot use the kubeconfig")) == (2, True), done.stderr
+
+
+def test_the_scheduled_job_renders_what_was_deployed(tmp_path):
+    """Its Python is newer than the one that ran `pulumi up`, and any difference would count as drift."""
+    script = """from netpolicy import Policy
+from netpolicy.render.everything import every_file
+from netpolicy.render.guard import Guard
+policy = Policy(resolver=["fd00:96::53"], gateway=["fd00:96::44"], canary=["fd00:96::99"], deny_cidrs=["161.26.0.0/16"])
+print(*every_file(Guard.for_review(policy, "agents", "guard:1")).values())"""
+    [(name, packed)] = schedule.code("agents")["binaryData"].items()
+    (write_config(tmp_path, {}) / name).write_bytes(base64.b64decode(packed))
+    command = ["env", f"PYTHONPATH={FOLDER}/{name}:{schedule.LIBRARIES}", "python3", "-c", script]
+    assert run(*in_image(command, tmp_path, CURRENT)).splitlines() == run(sys.executable, "-c", script).splitlines()
