@@ -57,7 +57,7 @@ class Switch:
         return last
 
     async def _change(self) -> list[pulumi.Resource]:
-        await self._network_policy(NAME)
+        await (self._delete_network_policy() if self.plan.facts.removing else self._network_policy(NAME))
         last = await self._validation()
         await self._injection()
         return last
@@ -66,6 +66,13 @@ class Switch:
         policy = self.plan.manifests.network_policies[name]
         await self.steps.apply({name: policy}, known=self.steps.cluster is not None)
         await self._require_live(policy)
+
+    async def _delete_network_policy(self) -> None:
+        """Now, since Pulumi deletes only at the end of an update.
+
+        Making it select no pod would not do: kube-router then refuses the pods' connections until its next rules load.
+        """
+        await self.steps.on_cluster(lambda cluster: cluster.delete(self.plan.manifests.network_policies[NAME]))
 
     async def _validation(self) -> list[pulumi.Resource]:
         """With the Pod Security label, which leaves the namespace to these policies."""

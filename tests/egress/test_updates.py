@@ -97,6 +97,7 @@ def test_putting_the_guard_on_and_taking_it_off_by_the_manual(world, node, verif
         assert "is still needed by Deployment theirs" in stack.up()
         assert guarded.try_every_decoy() == {"ECONNREFUSED"}
         assert "admission" in verify("--namespace", name)["failed_layers"]
+        assert get("networkpolicies", "-n", name)["items"] == []
         workloads.apply_agent(name, "Deployment", patch_from=None)
         kubectl("wait", "-n", name, "--for=delete", f"pod/{guarded.name}", "--timeout=60s")
         assert "nothing needs the guard any more" in stack.up()

@@ -384,3 +384,11 @@ def test_a_trial_that_tells_nothing_asks_for_the_key(engine):
         engine.up()
     assert not engine.touched_the_executors_namespace()
     assert engine.up(socket_balancing=False)
+
+
+def test_a_removal_deletes_the_executors_policy_and_can_be_taken_back(engine):
+    engine.up()
+    engine.up(removing=True)
+    assert engine.cluster.get("NetworkPolicy", "callback-guard", "agents") is None
+    engine.up()
+    assert selector(engine) == {}
