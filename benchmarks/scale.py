@@ -12,7 +12,7 @@ from benchmarks.stage import Memory, perform_afresh
 from executor_client import CallbackClient, Outcome
 from netpolicy import Policy
 
-TASK_SIZES = ((10_000, 10_000, 1), (100_000, 100_000, 1), (100_000, 10_000, 1))
+TASK_SIZES = ((10_000, 10_000, 1), (100_000, 100_000, 1))
 PARTNER_SIZES = ((100, 100, 100), (1000, 1000, 1000))
 PARTNER_ROUNDS = 5  # the smaller run lasts under a second, and one alone is mostly noise
 

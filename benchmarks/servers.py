@@ -36,14 +36,14 @@ class _Names(asyncio.DatagramProtocol):
 
     def datagram_received(self, data, sender):
         before_ttl, ttl, after_ttl = _reply(data[2:])
-        ttl = next(self.ttls).to_bytes(4) if VARYING.encode() in data else ttl
+        ttl = next(self.ttls).to_bytes(4) if VARYING.encode() in data.lower() else ttl
         self.transport.sendto(data[:2] + before_ttl + ttl + after_ttl, sender)
 
 
 @cache
 def _reply(query_after_id):
     query = dns.message.from_wire(bytes(2) + query_after_id)
-    name = query.question[0].name.to_text(omit_final_dot=True)
+    name = query.question[0].name.to_text(omit_final_dot=True).lower()
     response = Nameserver({name: [RECEIVER4, RECEIVER6]}).answer(query)
     wire, address = response.to_wire(), response.answer[0][0].to_wire()
     ttl = wire.rindex(address) - 6
