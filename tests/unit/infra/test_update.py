@@ -273,17 +273,24 @@ def test_the_first_update_injects_before_it_refuses_and_spares_before_it_denies(
     assert selector(engine) == {}
 
 
-@pytest.mark.parametrize("change", [{"image": "guard:2"}, {"removing": True}])
-def test_a_later_update_admits_before_it_injects(engine, live, change):
+INJECTS_LAST = ("wait_for_validation", "MutatingAdmissionPolicy callback-guard.agents.injection", "wait_for_injection")
+
+
+def test_a_later_update_admits_before_it_injects(engine, live):
     live()
-    live(**change)
-    assert in_order(
-        engine,
-        "NetworkPolicy agents/callback-guard",
-        "wait_for_validation",
-        "MutatingAdmissionPolicy callback-guard.agents.injection",
-        "wait_for_injection",
-    )
+    live(image="guard:2")
+    assert in_order(engine, "NetworkPolicy agents/callback-guard", *INJECTS_LAST)
+
+
+def test_a_removal_lets_traffic_out_and_admits_before_it_stops_injecting(engine, live):
+    live()
+    engine.failing = "wait_for_validation"
+    with pytest.raises(pulumi.RunError):
+        live(removing=True)
+    assert engine.cluster.get("NetworkPolicy", "callback-guard", "agents") is None
+    engine.failing = None
+    live(removing=True)
+    assert in_order(engine, *INJECTS_LAST)
 
 
 def test_a_pod_that_starts_while_the_servers_do_is_spared_too(engine, live, monkeypatch):
