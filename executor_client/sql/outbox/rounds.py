@@ -25,6 +25,7 @@ from executor_client.sql.sealing import row_id
 ROUND_BYTES = 4 * MIB
 TIDY_SECONDS = 5  # a hold that has gone this long without a whole round gets one, which also renews its lease
 _ROWS = BATCH // 2  # of each kind
+_LINGER_SECONDS = 0.01
 
 Written = asyncio.Future[Outage | None]
 
@@ -40,10 +41,14 @@ class Rounds:
         self._additions: deque[tuple[Addition, Written]] = deque()
         self._offers: deque[tuple[list[bytes], Written]] = deque()
         self._runner: asyncio.Task[None] | None = None
+        self._lingering: asyncio.TimerHandle | None = None
 
     def save_soon(self, hold: Hold) -> None:
+        """Nobody waits for this save, so it waits a moment for a round that somebody does."""
         self._unsaved[hold] = None
-        self._run()
+        if not self._lingering:
+            loop = asyncio.get_running_loop()
+            self._lingering = loop.call_later(_LINGER_SECONDS, self._stop_lingering, context=contextvars.Context())
 
     async def save(self, holds: Iterable[Hold]) -> None:
         results = []
@@ -66,8 +71,14 @@ class Rounds:
             self._run()
 
     async def aclose(self) -> None:
+        if self._lingering:
+            self._lingering.cancel()
         if self._runner and self._runner.cancel():
             await asyncio.wait([self._runner])
+
+    def _stop_lingering(self) -> None:
+        self._lingering = None
+        self.retry()
 
     def _new_result(self) -> Written:
         self._run()
@@ -78,7 +89,7 @@ class Rounds:
             self._runner = asyncio.create_task(self._run_all(), context=contextvars.Context())
 
     async def _run_all(self) -> None:
-        while self._awaited or self._unsaved or self._additions or self._offers:
+        while self._awaited or self._additions or self._offers or (self._unsaved and not self._lingering):
             round_, results = self._next_round()
             outage = None
             try:
