@@ -78,7 +78,7 @@ class Table:
     @cached_property
     def networks(self) -> dict[int, tuple[Network, ...]]:
         """Every forbidden address of each family, in as few networks as possible."""
-        return {f: collapse(network for span in self.spans[f] for network in span.networks()) for f in FAMILIES}
+        return {f: tuple(network for span in _joined(self.spans[f]) for network in span.networks()) for f in FAMILIES}
 
     def _between(self, first: Address, last: Address) -> Rule | None:
         # Both families forbid address zero, so some span always starts at or before `last`.
@@ -103,6 +103,17 @@ def _flatten(rules: list[Rule]) -> Iterator[Span]:
         # The well-known NAT64 prefix is a hole in ::/3, and in no other rule.
         if stack and not (start in nat64 and len(stack) == 1):
             yield Span(address(start), address(end - 1), stack[-1])
+
+
+def _joined(spans: Sequence[Span]) -> list[Span]:
+    """Spans that touch become one, under the first one's rule."""
+    joined: list[Span] = []
+    for span in spans:
+        if joined and int(joined[-1].last) + 1 == int(span.first):
+            joined[-1] = joined[-1]._replace(last=span.last)
+        else:
+            joined.append(span)
+    return joined
 
 
 def _behind_nat64(prefix: IPv6Network, inner: IPv4Network) -> Iterator[IPv6Network]:

@@ -1,9 +1,9 @@
 """The verdict on an address, against a plain reading of the rules."""
 
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from ipaddress import IPv4Address, IPv6Address, collapse_addresses, ip_address, ip_network
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from netpolicy import Category, Policy
@@ -39,6 +39,14 @@ def test_declared_ranges_add_to_the_built_in_ones(declared, address):
     policy = Policy(deny_cidrs=declared[:2], cluster_cidrs=declared[2:])
     for each in (address, *(network[end] for network in declared for end in (0, -1))):
         assert bool(policy.denial(each)) == plainly_forbidden(each, declared)
+
+
+@settings(max_examples=25)
+@given(st.lists(NETWORKS, max_size=6), st.sampled_from([[], ["2600:64::/40"], ["2600:64::/96"]]))
+def test_the_networks_are_the_fewest_that_cover_every_span(declared, prefixes):
+    table = Policy(deny_cidrs=declared, nat64_prefixes=prefixes).table
+    for family, spans in table.spans.items():
+        assert table.networks[family] == (*collapse_addresses(each for span in spans for each in span.networks()),)
 
 
 def test_the_narrowest_rule_names_the_category():
