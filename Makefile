@@ -39,7 +39,7 @@ test-cilium: install
 	CNI=cilium $(LAB) pytest $(addprefix tests/egress/test_,deployment.py broken_layers.py::test_one_layer_fails cilium.py)
 
 unit: install
-	$(BIN)/pytest --quiet tests/unit
+	$(BIN)/pytest --quiet --numprocesses=auto --dist=worksteal tests/unit
 
 lint: install
 	$(BIN)/ruff check .
