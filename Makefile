@@ -10,7 +10,7 @@ LAB := $(BIN)/python -m tests.lab
 install: .venv/installed
 
 demo: install
-	@$(LAB) python -m tests.lab.demo
+	@$(LAB) --cluster-only python -m tests.lab.demo
 
 test: lint
 ifeq ($(shell id -u),0)

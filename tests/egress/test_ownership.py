@@ -14,7 +14,7 @@ from tests.lab.stack import EXECUTOR, Stack
 
 @pytest.fixture(scope="module")
 def other_cluster(node):
-    with running_api_server("1.32") as kubeconfig:
+    with running_api_server(emulating="1.32") as kubeconfig:
         yield kubeconfig
 
 

@@ -1,4 +1,4 @@
-"""A second cluster that is an API server and nothing more: IPv4 alone, and of the version asked for."""
+"""A second cluster that is an API server and nothing more: IPv4 alone."""
 
 import json
 import secrets
@@ -16,8 +16,11 @@ SERVICE_RANGE = "34.119.0.0/20"
 
 
 @contextmanager
-def running_api_server(version="1.34", *options):
-    """Yields the path of a kubeconfig whose cluster, user and context are all called `other`."""
+def running_api_server(*options, emulating=None):
+    """Yields the path of a kubeconfig whose cluster, user and context are all called `other`.
+
+    `emulating` names a version before 1.34.
+    """
     own(ADDRESS)
     programs, token, serving = tools.cluster_programs() / "bin", secrets.token_hex(), authority.issue(ADDRESS)
     cluster = {"server": f"https://{ADDRESS}:7443", "certificate-authority": str(authority.certificate())}
@@ -30,11 +33,12 @@ def running_api_server(version="1.34", *options):
         "tokens": f"{token},admin,1,system:masters",
     }
     etcd = "http://127.0.0.1:2379"
+    server = [programs / "kube-apiserver", f"--emulated-version={emulating}"] if emulating else tools.api_server()
     commands = [
         [programs / "etcd", "--data-dir=etcd", f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}"],
         [
-            programs / "kube-apiserver",
-            *(f"--etcd-servers={etcd}", f"--emulated-version={version}", f"--service-cluster-ip-range={SERVICE_RANGE}"),
+            *server,
+            *(f"--etcd-servers={etcd}", f"--service-cluster-ip-range={SERVICE_RANGE}"),
             *(f"--bind-address={ADDRESS}", f"--advertise-address={ADDRESS}", "--secure-port=7443"),
             *("--tls-cert-file=api.pem", "--tls-private-key-file=api.pem", "--token-auth-file=tokens"),
             *("--service-account-key-file=accounts.key", "--service-account-signing-key-file=accounts.key"),

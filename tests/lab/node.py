@@ -90,11 +90,16 @@ class Node:
         self.addresses = addresses
         self.processes = {}
 
-    def start(self, program, *arguments, env=None, under=()):
-        command = [*under, program, *arguments]
+    def start(self, program, *arguments, env=None, under=(), path=None):
+        command = [*under, path or program, *arguments]
         with (STATE / f"{program}.log").open("w") as log:
             options = {"stdout": log, "stderr": log, "cwd": STATE, "env": env, "start_new_session": True}
             self.processes[program] = within("node", lambda: subprocess.Popen(command, **options))
+
+    def stop(self, program):
+        process = self.processes.pop(program)
+        process.kill()
+        process.wait()
 
     def check(self):
         """Raise if a part has died, or if kube-router gave up on a sync: it then enforces nothing."""
@@ -124,8 +129,7 @@ class Node:
 
     @contextmanager
     def ignoring_network_policies(self):
-        self.processes["kube-router"].kill()
-        self.processes.pop("kube-router").wait()
+        self.stop("kube-router")
         for program in ("iptables", "ip6tables"):
             within("node", run, program, "--flush", "FORWARD")
         try:
@@ -154,8 +158,7 @@ class Node:
             write(name, {"apiVersion": "v1", "kind": "Config", "current-context": "lab", **lists})
         etcd = "http://127.0.0.1:2379"
         self.start("etcd", "--data-dir=etcd", f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}")
-        self.start(
-            "kube-apiserver",
+        self._api_options = (
             f"--etcd-servers={etcd}",
             f"--advertise-address={self.addresses[0]}",
             f"--service-cluster-ip-range={','.join(SERVICE_RANGES)}",
@@ -167,9 +170,24 @@ class Node:
             f"--token-auth-file={write('tokens', f'{token},admin,1,system:masters')}",
             "--authorization-mode=RBAC",
             "--allow-privileged",
-            *tools.SERVE_INJECTION,
             "--kubelet-preferred-address-types=InternalIP",
         )
+        self._start_api_server("kube-apiserver", None, 6443)
+
+    def _start_api_server(self, name, version, port, *more):
+        path, *options = tools.api_server(version)
+        self.start(name, *options, *self._api_options, f"--secure-port={port}", *more, path=path)
+        server = f"--server=https://{self.addresses[0]}:{port}"
+        self.wait("kubectl", f"--kubeconfig={STATE}/local.kubeconfig", server, "get", "--raw=/readyz")
+
+    def upgrade_api_server(self, version):
+        """As behind a load balancer: a second replica takes the endpoint's traffic while the first is replaced."""
+        self._start_api_server("second-apiserver", version, 6444, "--endpoint-reconciler-type=none")
+        _lead_endpoint_to(self.addresses[0], 6444)
+        self.stop("kube-apiserver")
+        self._start_api_server("kube-apiserver", version, 6443)
+        _lead_endpoint_to(self.addresses[0], 6443)
+        self.stop("second-apiserver")
 
     def _runtime(self):
         plugins, plugin = self.network_plugins()
@@ -187,7 +205,6 @@ class Node:
     def _components(self):
         access = "--kubeconfig=local.kubeconfig"
         alone = (access, "--leader-elect=false", "--secure-port=0")
-        self.wait("kubectl", f"--kubeconfig={STATE}/local.kubeconfig", "get", "--raw=/readyz")
         self.start(
             "kube-controller-manager",
             *alone,
@@ -245,9 +262,15 @@ def _join_the_world(addresses):
         route(cidr, addresses[":" in cidr])
     settings = ("ipv4.ip_forward=1", "ipv6.conf.all.forwarding=1", "ipv4.icmp_ratelimit=0", "ipv6.icmp.ratelimit=0")
     within("node", run, "sysctl", "-w", *(f"net.{setting}" for setting in settings))
-    endpoint = f"""table ip api_endpoint {{
+    _lead_endpoint_to(addresses[0], 6443)
+
+
+def _lead_endpoint_to(address, port):
+    endpoint = f"""table ip api_endpoint
+    flush table ip api_endpoint
+    table ip api_endpoint {{
       chain output {{
-        type nat hook output priority -100; ip daddr {CONTROL_PLANE} tcp dport 6443 dnat to {addresses[0]}
+        type nat hook output priority -100; ip daddr {CONTROL_PLANE} tcp dport 6443 dnat to {address}:{port}
       }}
       chain source {{ type nat hook postrouting priority 100; ct status dnat masquerade; }}
     }}"""
@@ -281,6 +304,5 @@ def running_node(kind=Node):
             yield node
             node.check()
         finally:
-            for process in node.processes.values():
-                process.kill()
-                process.wait()
+            for program in list(node.processes):
+                node.stop(program)

@@ -3,6 +3,7 @@
 import shutil
 
 from tests.lab import (
+    cni,
     container,
     frameworks,
     images,
@@ -31,7 +32,8 @@ PACKAGES = {
 }
 
 
-def prepare():
+def prepare_cluster():
+    """What the node, Pulumi and the example agent need."""
     missing = [package for program, package in PACKAGES.items() if not shutil.which(program)]
     if missing or not CACHE.exists():
         say(f"installing Debian packages: {', '.join(missing) or 'none is missing'}")
@@ -40,11 +42,17 @@ def prepare():
     tools.cluster_programs()
     tools.debian("containerd")
     tools.go_programs()
+    tools.api_server()
+    cni.install()
+    images.bare()
+    images.agent_libraries()
+
+
+def prepare_everything():
+    prepare_cluster()
     for major in tools.HELM_VERSIONS:
         tools.helm(major)
-    images.bare()
     images.services()
-    images.agent_libraries()
     frameworks.install()
     container.install()
     javascript.install()

@@ -13,11 +13,12 @@ from tests.lab.cache import CACHE, cached, run
 
 GO_MODULE = Path(__file__).with_name("go")
 CILIUM_MODULE = GO_MODULE / "cilium"
+API_SERVER_MODULE = GO_MODULE / "apiserver"
 QUICK_BUILD = ("-buildvcs=false", "-gcflags=all=-N -l -dwarf=false")
 PROVIDER_VERSION = "4.25.0"
 HELM_VERSIONS = {3: "3.15.1", 4: "4.2.0"}
 # For kube-apiserver 1.34, where MutatingAdmissionPolicy is off by default.
-SERVE_INJECTION = (
+_SERVE_INJECTION = (
     "--feature-gates=MutatingAdmissionPolicy=true",
     "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
 )
@@ -58,6 +59,29 @@ def cluster_programs():
         "pulumi-core==3.125.0",
         "pulumi-sdk-python==3.125.0",
     )
+
+
+def api_server(version=None):
+    """The start of a command line for one that serves injection. The variable KUBERNETES names the default."""
+    match version or os.environ.get("KUBERNETES") or "1.34":
+        case "1.34":
+            return [cluster_programs() / "bin/kube-apiserver", *_SERVE_INJECTION]
+        case "1.37":
+            return [_api_server_1_37() / "kube-apiserver"]
+        case other:
+            sys.exit(f"lab: KUBERNETES is {other!r}, and must be 1.34 or 1.37")
+
+
+def _api_server_1_37():
+    def build(folder):
+        with _go(API_SERVER_MODULE) as go:
+            version = go("list", "-m", "-f", "{{.Version}}", "k8s.io/kubernetes").strip()
+            told = {"gitVersion": version, "gitMajor": "1", "gitMinor": version.split(".")[1]}
+            flags = " ".join(f"-X k8s.io/component-base/version.{key}={value}" for key, value in told.items())
+            go("build", *QUICK_BUILD, f"-ldflags=-s -w {flags}", "-o", f"{folder}/", "tool")
+
+    notice = "building kube-apiserver 1.37: about 6 minutes on two cores, once"
+    return cached("apiserver", [API_SERVER_MODULE / "go.sum"], build, notice)
 
 
 def helm(major=3):

@@ -6,7 +6,6 @@ from netpolicy.cluster.api import Cluster, wait_for
 from netpolicy.render.layout import manifest
 from netpolicy.render.manifests import manifests
 from tests.integration.cluster.admitting import GUARDS, refusal
-from tests.lab import tools
 from tests.lab.apiserver import running_api_server
 from tests.unit.render.pod_cases import BARE
 
@@ -14,7 +13,7 @@ from tests.unit.render.pod_cases import BARE
 @pytest.fixture(scope="package")
 def kubeconfig():
     options = ("--allow-privileged", "--authorization-mode=RBAC", "--feature-gates=PodTopologyLabelsAdmission=true")
-    with running_api_server("1.34", *options, *tools.SERVE_INJECTION) as path:
+    with running_api_server(*options) as path:
         yield path
 
 
