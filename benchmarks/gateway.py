@@ -13,7 +13,7 @@ from statistics import median
 from benchmarks.servers import DOMAIN, EVENT, RECEIVER4
 from benchmarks.stage import DIRECT, GATEWAY, GUARDED, perform
 from netpolicy.core import ports
-from netpolicy.render.capacity import MIB, Capacity
+from netpolicy.render.layers.capacity import MIB, Capacity
 from netpolicy.verify.gateway import proxy_header
 from tests.lab.cache import run
 from tests.lab.gateway import gateway_metrics, socket_memory

@@ -14,7 +14,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.discovery import addresses_in_use, with_cluster_addresses
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import manifest
-from netpolicy.render.manifests import manifests
+from netpolicy.render.manifests.objects import manifests
 from tests.lab import sizes
 from tests.lab.apiserver import running_api_server
 

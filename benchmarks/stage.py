@@ -12,9 +12,9 @@ from pathlib import Path
 
 from benchmarks.servers import DNS, running_servers
 from netpolicy import Policy
-from netpolicy.render.capacity import Capacity
-from netpolicy.render.nftables import executor_rules, gateway_rules
-from netpolicy.render.pod_limits import gateway_limits
+from netpolicy.render.layers.capacity import Capacity
+from netpolicy.render.layers.nftables import executor_rules, gateway_rules
+from netpolicy.render.layers.pod_limits import gateway_limits
 from tests.lab import authority
 from tests.lab.cache import run
 from tests.lab.gateway import running_gateway

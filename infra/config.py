@@ -7,12 +7,12 @@ from typing import Annotated
 from pydantic import Field
 
 from netpolicy import Policy, PolicyError
-from netpolicy.cluster.succession import KEEP_IMAGES
+from netpolicy.cluster.carry_over import KEEP_IMAGES
 from netpolicy.core.document import Section, read_document
 from netpolicy.core.fields import KubernetesName, Port
 from netpolicy.core.verdict import CallbackRejected, check_url
 from netpolicy.render.layout import DEFAULT_NAMESPACE
-from netpolicy.render.registries import registry_of
+from netpolicy.render.pod.registries import registry_of
 from netpolicy.render.server_options import ServerOptions
 
 Image = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@-]*$")]

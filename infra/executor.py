@@ -14,7 +14,7 @@ from infra.resources import NO_WAITING
 from infra.revisions import REVISION, revision
 from netpolicy.cluster.api import Cluster
 from netpolicy.render.layout import Manifest
-from netpolicy.render.servers import WITHOUT_A_GAP
+from netpolicy.render.manifests.servers import WITHOUT_A_GAP
 
 
 class Executor(pulumi.ComponentResource):

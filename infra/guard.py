@@ -16,14 +16,14 @@ from infra.resources import value
 from infra.update import Update
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.succession import KEEP_IMAGES
+from netpolicy.cluster.carry_over import KEEP_IMAGES
 from netpolicy.cluster.workloads import wait_for_rollout
 from netpolicy.render import layout
-from netpolicy.render.admission import registries_of
+from netpolicy.render.admission.validation import registries_of
 from netpolicy.render.guard import egress_of, require_intent
-from netpolicy.render.pod import protect, with_host_aliases
-from netpolicy.render.refusals import refusals
-from netpolicy.render.registries import checked_registries
+from netpolicy.render.pod.spec import protect, with_host_aliases
+from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.registries import checked_registries
 from netpolicy.render.server_options import ServerOptions
 from netpolicy.verify.drift import ALL_UNDER_THE_GUARD
 from netpolicy.verify.path import approved_url

@@ -12,7 +12,7 @@ from typing import Any
 import pulumi
 from pulumi_kubernetes.core.v1 import Namespace, NamespacePatch
 
-from infra.ownership import MADE_BY, Standing, label_managers
+from infra.ownership import MADE_BY, Ownership, label_managers
 from infra.plan import Plan
 from infra.resources import value
 from netpolicy import PolicyError
@@ -30,7 +30,7 @@ class Namespaces:
 
     async def make(self) -> list[pulumi.Resource]:
         """The servers' comes first: the stack's state remembers it, and so where the guard was deployed."""
-        name, standings = self.plan.facts.namespace, self.plan.standings
+        name, ownership = self.plan.facts.namespace, self.plan.ownership
         live = self.plan.namespaces.get("servers")
         left_by_destroy = live is not None and POD_SECURITY_LABEL not in live["metadata"].get("labels", {})
         servers = self._retained("servers", servers_namespace(name), adopt=left_by_destroy)
@@ -38,8 +38,8 @@ class Namespaces:
         made: list[pulumi.Resource] = [servers]
         # In an unmarked stack's state the namespace may be ours whatever the config now says. Leaving it out would
         # delete it. Once it is retained, leaving it out is harmless.
-        exists = standings["executors"] is not Standing.MISSING
-        if self.plan.facts.owns_namespace or (exists and standings["servers"] is Standing.UNMARKED):
+        exists = ownership["executors"] is not Ownership.MISSING
+        if self.plan.facts.owns_namespace or (exists and ownership["servers"] is Ownership.UNMARKED):
             made.append(self._retained("executors", name, adopt=exists))
         return made
 

@@ -9,7 +9,7 @@ MADE_BY = f"{NAME}/made-by"  # an annotation: the project and the stack
 _PULUMI = "pulumi-kubernetes"  # how the provider's field managers start
 
 
-class Standing(Enum):
+class Ownership(Enum):
     MISSING = auto()
     OURS = auto()
     UNMARKED = auto()
@@ -17,15 +17,15 @@ class Standing(Enum):
     FOREIGN = auto()
 
 
-def standing_of(namespace: Manifest | None, stack: str, *, may_be_unmarked: bool) -> Standing:
+def ownership_of(namespace: Manifest | None, stack: str, *, may_be_unmarked: bool) -> Ownership:
     if namespace is None:
-        return Standing.MISSING
+        return Ownership.MISSING
     name, maker = namespace["metadata"]["name"], namespace["metadata"].get("annotations", {}).get(MADE_BY)
     if "deletionTimestamp" in namespace["metadata"]:
         raise PolicyError(f"namespace {name} is being deleted; wait until it is gone")
     if maker == stack:
-        return Standing.OURS
-    return Standing.UNMARKED if not maker and may_be_unmarked and label_managers(namespace) else Standing.FOREIGN
+        return Ownership.OURS
+    return Ownership.UNMARKED if not maker and may_be_unmarked and label_managers(namespace) else Ownership.FOREIGN
 
 
 def refusal(namespace: Manifest, stack: str, otherwise: str) -> PolicyError:

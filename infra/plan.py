@@ -5,19 +5,19 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Self
 
-from infra.ownership import Standing, has_only_our_label, label_managers, refusal, require_ours, standing_of
+from infra.ownership import Ownership, has_only_our_label, label_managers, refusal, require_ours, ownership_of
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.adoption import is_enforced
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.deployed import find_deployed
-from netpolicy.cluster.occupants import Occupants, occupants_of
+from netpolicy.cluster.running_pods import RunningPods, running_pods
 from netpolicy.cluster.planning import found_facts
-from netpolicy.cluster.succession import with_restarts_decided
+from netpolicy.cluster.carry_over import with_restarts_decided
 from netpolicy.core.policy import Egress
 from netpolicy.render.guard import PLACEHOLDERS, Facts, Guard, services_for
 from netpolicy.render.layout import POD_SECURITY_LABEL, RESOLVER, RULES_FILE, Manifest, servers_namespace
-from netpolicy.render.manifests import Manifests, manifests
-from netpolicy.render.pod_config import Deployed
+from netpolicy.render.manifests.objects import Manifests, manifests
+from netpolicy.render.manifests.pod_config import Deployed
 from netpolicy.render.server_options import ServerOptions
 from netpolicy.verify.client import follows_its_file
 
@@ -59,18 +59,18 @@ class Request:
 class Plan:
     intent: Policy
     facts: Facts
-    standings: dict[str, Standing]
+    ownership: dict[str, Ownership]
     """Of the namespaces `servers` and `executors`."""
     namespaces: dict[str, Manifest | None] = field(default_factory=dict)
     """The same two, as they are now."""
     previous: Deployed | None = None
-    occupants: Occupants = field(default_factory=Occupants)
+    running: RunningPods = field(default_factory=RunningPods)
     clients_follow: Callable[[], bool] = lambda: True
     was_in_force: bool = False
 
     @cached_property
     def guard(self) -> Guard:
-        return with_restarts_decided(Guard(self.intent, self.facts), self.previous, self.occupants, self.clients_follow)
+        return with_restarts_decided(Guard(self.intent, self.facts), self.previous, self.running, self.clients_follow)
 
     @cached_property
     def manifests(self) -> Manifests:
@@ -111,7 +111,7 @@ def plan_without_a_cluster(request: Request, image: str) -> Plan:
     """For the preview of a program that has yet to make its cluster."""
     addresses = {role: PLACEHOLDERS[role] for role in services_for(request.egress)}
     facts = request.facts(image).but(owns_namespace=request.create_namespace, **addresses)
-    return Plan(request.intent, facts, dict.fromkeys(("servers", "executors"), Standing.MISSING))
+    return Plan(request.intent, facts, dict.fromkeys(("servers", "executors"), Ownership.MISSING))
 
 
 def make_plan(cluster: Cluster, request: Request, image: str | None) -> Plan:
@@ -121,16 +121,16 @@ def make_plan(cluster: Cluster, request: Request, image: str | None) -> Plan:
         "servers": cluster.get("Namespace", servers_namespace(namespace)),
         "executors": cluster.get("Namespace", namespace),
     }
-    standings = _standings(request, live["servers"], live["executors"])
-    previous, occupants = find_deployed(cluster, namespace), occupants_of(cluster, namespace)
+    ownership = _ownership(request, live["servers"], live["executors"])
+    previous, running = find_deployed(cluster, namespace), running_pods(cluster, namespace)
     image = image or (previous.facts.image if previous else "unknown")
     asked = Guard(request.intent, request.facts(image))
     facts = found_facts(
-        cluster, asked, previous, occupants, keep_images=request.keep_images, inject=request.inject
-    ).but(owns_namespace=request.create_namespace or standings["executors"] in (Standing.OURS, Standing.UNMARKED))
-    clients_follow = cache(lambda: all(follows_its_file(cluster, pod) for pod in occupants.restartable.values()))
+        cluster, asked, previous, running, keep_images=request.keep_images, inject=request.inject
+    ).but(owns_namespace=request.create_namespace or ownership["executors"] in (Ownership.OURS, Ownership.UNMARKED))
+    clients_follow = cache(lambda: all(follows_its_file(cluster, pod) for pod in running.restartable.values()))
     plan = Plan(
-        request.intent, facts, standings, live, previous, occupants, clients_follow, is_enforced(cluster, namespace)
+        request.intent, facts, ownership, live, previous, running, clients_follow, is_enforced(cluster, namespace)
     )
     rendered = plan.manifests  # refuses what is too large
     if not plan.installed:
@@ -139,13 +139,13 @@ def make_plan(cluster: Cluster, request: Request, image: str | None) -> Plan:
     return plan
 
 
-def _standings(request: Request, servers: Manifest | None, executors: Manifest | None) -> dict[str, Standing]:
-    of_servers = standing_of(servers, request.stack, may_be_unmarked=True)
-    if servers and of_servers is Standing.FOREIGN:
+def _ownership(request: Request, servers: Manifest | None, executors: Manifest | None) -> dict[str, Ownership]:
+    of_servers = ownership_of(servers, request.stack, may_be_unmarked=True)
+    if servers and of_servers is Ownership.FOREIGN:
         raise refusal(servers, request.stack, "the guard's servers need that name, so guard another namespace")
     ours_once = bool(executors and (request.create_namespace or has_only_our_label(executors)))
-    of_executors = standing_of(executors, request.stack, may_be_unmarked=of_servers is Standing.UNMARKED and ours_once)
-    if executors and of_executors is Standing.FOREIGN:
+    of_executors = ownership_of(executors, request.stack, may_be_unmarked=of_servers is Ownership.UNMARKED and ours_once)
+    if executors and of_executors is Ownership.FOREIGN:
         if request.create_namespace:
             raise refusal(executors, request.stack, "set create_namespace to false to guard it as it is")
         level = executors["metadata"].get("labels", {}).get(POD_SECURITY_LABEL, "privileged")

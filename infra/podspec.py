@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
-from netpolicy.render.pod_security import HOST_NAMESPACES
+from netpolicy.render.pod.security import HOST_NAMESPACES
 
-# The keys that `netpolicy.render.pod.protect` reads or writes. Pulumi translates the others.
+# The keys that `netpolicy.render.pod.spec.protect` reads or writes. Pulumi translates the others.
 _KEYS = (
     *HOST_NAMESPACES,
     "allowPrivilegeEscalation", "appArmorProfile", "configMap", "devicePath", "dnsConfig", "dnsPolicy", "downwardAPI",

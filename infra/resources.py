@@ -10,7 +10,7 @@ import pulumi_kubernetes as k8s
 
 from infra.revisions import REVISION, revision
 from netpolicy.render.layout import INJECTION_VERSIONS, Manifest
-from netpolicy.render.servers import ServerObjects, mounted_config
+from netpolicy.render.manifests.servers import ServerObjects, mounted_config
 
 NO_WAITING = {
     # We wait for a Deployment's pods ourselves. Unlike skipAwait, this condition that always holds still lets Pulumi

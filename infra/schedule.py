@@ -12,7 +12,7 @@ from netpolicy import PolicyError
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.workloads import is_ready, live_pods
 from netpolicy.core import ports
-from netpolicy.render import schedule
+from netpolicy.render.manifests import schedule
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import RESOLVER, VERIFY, Manifest, labels, manifest, servers_namespace
 from netpolicy.verify import CALLBACK_VARIABLE

@@ -16,10 +16,10 @@ from infra import resources
 from infra.namespaces import Namespaces
 from infra.plan import Plan
 from infra.steps import Steps, require_live
-from netpolicy.cluster import uptake
+from netpolicy.cluster import admission_ready
 from netpolicy.cluster.adoption import is_adopting, spare_running_pods
 from netpolicy.cluster.deployed import write_pod_config
-from netpolicy.render.admission import Admission
+from netpolicy.render.admission.validation import Admission
 from netpolicy.render.layout import NAME, RESOLVER, Manifest
 
 SWITCHED = (NAME, RESOLVER)  # the NetworkPolicies that running pods depend on
@@ -38,7 +38,7 @@ class Switch:
         """Gives resources that Pulumi never replaces, and that `pulumi destroy` removes before the servers."""
         steps, rendered = self.steps, self.plan.manifests.pod_config
         if self.plan.comes_into_force:
-            await steps.on_cluster(lambda cluster: uptake.require_room_for_the_firewall(cluster, self.plan.guard))
+            await steps.on_cluster(lambda cluster: admission_ready.require_room_for_the_firewall(cluster, self.plan.guard))
         await steps.add([resources.pod_config(f"{steps.prefix}-pods", rendered, steps.options(), known=self.known)])
         await self._network_policy(RESOLVER)
         last = await (self._bring_into_force() if self.plan.comes_into_force else self._change())
@@ -77,14 +77,14 @@ class Switch:
     async def _validation(self) -> list[pulumi.Resource]:
         """With the Pod Security label, which leaves the namespace to these policies."""
         bindings = await self._admission(self.plan.manifests.executor_admission)
-        await self.steps.on_cluster(lambda cluster: uptake.wait_for_validation(cluster, self.plan.guard))
+        await self.steps.on_cluster(lambda cluster: admission_ready.wait_for_validation(cluster, self.plan.guard))
         label = [] if self.plan.labels_early else self.namespaces.label("executors", self.steps.resources)
         return await self.steps.add(label) or bindings
 
     async def _injection(self) -> None:
         if injection := self.plan.manifests.injection:
             await self._admission({"injection": injection})
-            await self.steps.on_cluster(lambda cluster: uptake.wait_for_injection(cluster, self.plan.guard))
+            await self.steps.on_cluster(lambda cluster: admission_ready.wait_for_injection(cluster, self.plan.guard))
 
     async def _admission(self, by_subject: dict[str, Admission]) -> list[pulumi.Resource]:
         await self.steps.apply({subject: pair.policy for subject, pair in by_subject.items()}, known=self.known)

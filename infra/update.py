@@ -28,10 +28,10 @@ from infra.switch import SWITCHED, Switch
 from netpolicy.cluster.adoption import workloads_at_risk
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.cluster.balancing import warnings_on_ranges, with_balancing
-from netpolicy.cluster.uptake import require_net_admin
+from netpolicy.cluster.admission_ready import require_net_admin
 from netpolicy.cluster.workloads import wait_for_rollout
 from netpolicy.render.layout import RULES_FILE, Manifest, manifest, servers_namespace
-from netpolicy.render.servers import mounted_config
+from netpolicy.render.manifests.servers import mounted_config
 from netpolicy.verify.node_trial import naming_the_kernel, sees_socket_balancing
 from netpolicy.verify.notes import notes_on_what_stays
 from netpolicy.verify.way_out import prove_beside_the_servers, prove_in_the_namespace
@@ -93,7 +93,7 @@ class Update:
                 f"kubectl rollout restart --namespace {self._request.namespace} deployment,statefulset,daemonset",
                 self._parent,
             )
-        for note in notes_on_what_stays(self.plan.guard.facts, self.plan.occupants):
+        for note in notes_on_what_stays(self.plan.guard.facts, self.plan.running):
             pulumi.log.warn(note, self._parent)
 
     async def _connect(self) -> Cluster | None:

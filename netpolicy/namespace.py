@@ -11,7 +11,7 @@ from pyroute2 import IPRoute, netns
 
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
-from netpolicy.render.nftables import executor_rules
+from netpolicy.render.layers.nftables import executor_rules
 
 T = TypeVar("T")
 

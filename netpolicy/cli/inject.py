@@ -9,10 +9,10 @@ import typer
 from netpolicy.cli.inputs import load_guard
 from netpolicy.cli.options import Context, GuardFile, Kubeconfig
 from netpolicy.cli.output import note
-from netpolicy.render.documents import ManifestError, edit_documents
-from netpolicy.render.guarded import guard_in_place, name_of
+from netpolicy.render.workloads.documents import ManifestError, edit_documents
+from netpolicy.render.workloads.editing import guard_in_place, name_of
 from netpolicy.render.layout import some_of
-from netpolicy.render.workloads import field, objects_in, pod_specs
+from netpolicy.render.workloads.templates import field, objects_in, pod_specs
 
 
 def inject(

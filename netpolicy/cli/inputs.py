@@ -7,10 +7,10 @@ from pathlib import Path
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
 from netpolicy.namespace import Namespace
-from netpolicy.render.documents import read_documents
+from netpolicy.render.workloads.documents import read_documents
 from netpolicy.render.layout import DEFAULT_NAMESPACE, IMAGE_FILE, NAME, POLICY_FILE, RESOLVER, Manifest
-from netpolicy.render.pod_config import Deployed, read_pod_files
-from netpolicy.render.workloads import field, objects_in
+from netpolicy.render.manifests.pod_config import Deployed, read_pod_files
+from netpolicy.render.workloads.templates import field, objects_in
 
 
 def load_policy(file: Path | None) -> Policy:

@@ -10,10 +10,10 @@ from netpolicy.cli.inputs import load_guard, naming, objects_of
 from netpolicy.cli.options import Context, GuardFile, Json, Kubeconfig
 from netpolicy.cli.output import note, show
 from netpolicy.core.errors import GuardError
-from netpolicy.render.documents import write_document
-from netpolicy.render.guarded import container_names, guard_in_place, merge_patch
+from netpolicy.render.workloads.documents import write_document
+from netpolicy.render.workloads.editing import container_names, guard_in_place, merge_patch
 from netpolicy.render.layout import Manifest
-from netpolicy.render.workloads import WORKLOADS, field, pod_specs
+from netpolicy.render.workloads.templates import WORKLOADS, field, pod_specs
 
 _KINDS = {kind.lower(): kind for kind in WORKLOADS}
 

@@ -9,7 +9,7 @@ from netpolicy.cli.inputs import load_policy
 from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile
 from netpolicy.cli.output import show
 from netpolicy.core.errors import GuardError
-from netpolicy.render.everything import every_file
+from netpolicy.render.manifests.files import every_file
 from netpolicy.render.guard import Guard, egress_of, services_for
 from netpolicy.render.layout import CANARY, DEFAULT_NAMESPACE, GATEWAY, RESOLVER, checked_namespace
 
@@ -70,13 +70,13 @@ def render(
 def _as_in_the_cluster(guard: Guard, kubeconfig: str | None, context: str | None) -> Guard:
     from netpolicy.cluster.api import Cluster
     from netpolicy.cluster.deployed import find_deployed
-    from netpolicy.cluster.occupants import occupants_of
+    from netpolicy.cluster.running_pods import running_pods
     from netpolicy.cluster.planning import found_facts
-    from netpolicy.cluster.succession import KEEP_IMAGES, with_restarts_decided
+    from netpolicy.cluster.carry_over import KEEP_IMAGES, with_restarts_decided
 
     cluster, namespace = Cluster(kubeconfig, context), guard.facts.namespace
-    previous, occupants = find_deployed(cluster, namespace), occupants_of(cluster, namespace)
+    previous, running = find_deployed(cluster, namespace), running_pods(cluster, namespace)
     if previous and guard.facts.socket_balancing is None and not previous.facts.balancing_seen:
         guard = Guard(guard.intent, guard.facts.but(socket_balancing=previous.facts.socket_balancing))
-    facts = found_facts(cluster, guard, previous, occupants, keep_images=KEEP_IMAGES, inject=True)
-    return with_restarts_decided(Guard(guard.intent, facts), previous, occupants, lambda: True)
+    facts = found_facts(cluster, guard, previous, running, keep_images=KEEP_IMAGES, inject=True)
+    return with_restarts_decided(Guard(guard.intent, facts), previous, running, lambda: True)

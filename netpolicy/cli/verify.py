@@ -17,7 +17,7 @@ from netpolicy.core.policy import Policy
 from netpolicy.render.layout import DEFAULT_NAMESPACE
 from netpolicy.verify import CALLBACK_VARIABLE
 from netpolicy.verify.local import verify_namespace
-from netpolicy.verify.report import Report, Status
+from netpolicy.verify.report import Verification, Status
 
 _COLOURS = {Status.PASS: "green", Status.FAIL: "bold red", Status.SKIP: "yellow"}
 
@@ -74,7 +74,7 @@ def verify(
     raise typer.Exit(0 if report.ok else 1)
 
 
-def _table(report: Report) -> Table:
+def _table(report: Verification) -> Table:
     table = Table("", "Layer", "Check", "Result", box=None)
     for check in report.checks:
         table.add_row(Text(check.status, _COLOURS[check.status]), check.layer, Text(check.name), Text(check.detail))

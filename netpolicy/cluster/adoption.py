@@ -13,9 +13,9 @@ from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.workloads import has_ended
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import MATCHES_NOTHING, NAME, PREDATES_LABEL, Manifest, describe, some_of
-from netpolicy.render.pod import firewall_of
-from netpolicy.render.refusals import refusals
-from netpolicy.render.workloads import pod_templates
+from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.workloads.templates import pod_templates
 
 _CONTROLLERS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
 

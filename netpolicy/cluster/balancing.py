@@ -11,7 +11,7 @@ from netpolicy.core.ranges import Network
 from netpolicy.core.table import collapse
 from netpolicy.render.guard import Facts, FoundService
 from netpolicy.render.layout import some_of
-from netpolicy.render.pod_config import Deployed
+from netpolicy.render.manifests.pod_config import Deployed
 
 
 def with_balancing(facts: Facts, intent: Policy, cluster: Cluster, previous: Deployed | None) -> Facts:

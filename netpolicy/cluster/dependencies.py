@@ -15,7 +15,7 @@ from netpolicy.core.ranges import Address
 from netpolicy.core.table import collapse
 from netpolicy.render.guard import CLUSTER_DOMAIN, Facts, FoundService, Guard, ServicePort, is_private
 from netpolicy.render.layout import Manifest
-from netpolicy.render.pod_config import Deployed
+from netpolicy.render.manifests.pod_config import Deployed
 
 _DNS_NAMESPACE = "kube-system"
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.core.document import PolicyError
-from netpolicy.render.admission import admission_name, admitted_images
+from netpolicy.render.admission.validation import admission_name, admitted_images
 from netpolicy.render.layout import IMAGE_FILE, NAME, POLICY_FILE, Manifest
-from netpolicy.render.pod_config import Deployed, read_pod_files
+from netpolicy.render.manifests.pod_config import Deployed, read_pod_files
 
 
 class NotDeployed(ClusterError):

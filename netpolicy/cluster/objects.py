@@ -5,7 +5,7 @@ from typing import Any
 
 from netpolicy.cluster.api import Cluster
 from netpolicy.render.layout import Manifest, describe
-from netpolicy.render.servers import IMAGE_ANNOTATION, mounted_config
+from netpolicy.render.manifests.servers import IMAGE_ANNOTATION, mounted_config
 
 _FILLED_IN: Any = (("matchPolicy", "Equivalent"), ("scope", "*"), ("namespaceSelector", {}), ("objectSelector", {}))
 

@@ -8,23 +8,23 @@ from netpolicy.cluster.balancing import with_balancing
 from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.deployed import find_admitted_images
 from netpolicy.cluster.discovery import with_cluster_addresses
-from netpolicy.cluster.occupants import Occupants
+from netpolicy.cluster.running_pods import RunningPods
 from netpolicy.cluster.registries import admitted_registries
-from netpolicy.cluster.succession import earlier_images, earlier_paths
+from netpolicy.cluster.carry_over import earlier_images, earlier_paths
 from netpolicy.core.document import PolicyError
 from netpolicy.render.guard import PLACEHOLDERS, Facts, Guard, services_for
 from netpolicy.render.layout import INJECTION_VERSIONS, servers_namespace
-from netpolicy.render.pod_config import Deployed
+from netpolicy.render.manifests.pod_config import Deployed
 
 
 def found_facts(
-    cluster: Cluster, asked: Guard, previous: Deployed | None, occupants: Occupants, *, keep_images: int, inject: bool
+    cluster: Cluster, asked: Guard, previous: Deployed | None, running: RunningPods, *, keep_images: int, inject: bool
 ) -> Facts:
     """What was asked for, completed by the cluster and by the guard that it replaces."""
     facts, namespace = asked.facts, asked.facts.namespace
     if not facts.enforced and not facts.removing and is_enforced(cluster, namespace):
         raise PolicyError("enforce: the guard is enforced already; to take it off, set removing")
-    paths = earlier_paths(asked.path, previous, occupants)
+    paths = earlier_paths(asked.path, previous, running)
     roles = services_for(facts.egress, *(path.egress for path in paths))
     admitted = find_admitted_images(cluster, namespace, previous)
     facts = with_cluster_addresses(facts, asked.intent, cluster)
@@ -32,9 +32,9 @@ def found_facts(
     facts = with_dependencies(facts.but(socket_balancing=None), asked.intent, cluster, previous)
     facts = facts.but(socket_balancing=asked.facts.socket_balancing)
     return with_balancing(facts, asked.intent, cluster, previous).but(
-        earlier_images=earlier_images(facts.image, admitted, occupants, keep_images),
+        earlier_images=earlier_images(facts.image, admitted, running, keep_images),
         earlier_paths=paths,
-        registries=admitted_registries(facts, previous, occupants),
+        registries=admitted_registries(facts, previous, running),
         injection=injection_version(cluster) if inject else "",
         adopting=facts.in_force and is_adopting(cluster, namespace),
         **{role: _addresses(cluster, namespace, role, previous) for role in roles if not facts.has_address(role)},

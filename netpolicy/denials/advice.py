@@ -12,7 +12,7 @@ from netpolicy.core.names import canonical_name, domains_of
 from netpolicy.core.policy import Policy
 from netpolicy.denials.lines import EGRESS_DENIED, REFUSED_NAME, UNLOGGED, Denied
 from netpolicy.render.guard import Guard
-from netpolicy.render.haproxy import NO_HOSTNAME, POD_LIMIT
+from netpolicy.render.layers.haproxy import NO_HOSTNAME, POD_LIMIT
 from netpolicy.render.layout import Manifest
 from netpolicy.verify.report import Layer
 

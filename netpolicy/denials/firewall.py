@@ -10,7 +10,7 @@ import re
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.workloads import container_state, loaded_rules
 from netpolicy.render.layout import Manifest
-from netpolicy.render.pod import checksum
+from netpolicy.render.pod.spec import checksum
 from netpolicy.survey.shell import NoAnswer, shell_in
 
 _MARKING = "ecn set ect1"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from netpolicy.core.category import Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
-from netpolicy.render.unbound import NOWHERE_NAME
+from netpolicy.render.layers.unbound import NOWHERE_NAME
 from netpolicy.verify.report import Layer
 from netpolicy.verify.targets import STRANGER
 

@@ -18,9 +18,9 @@ from netpolicy.denials.advice import Adviser
 from netpolicy.denials.lines import Denied, from_client, from_gateway, from_resolver
 from netpolicy.denials.logs import Logs
 from netpolicy.denials.owners import Owners
-from netpolicy.denials.report import Report, Row
+from netpolicy.denials.report import Denials, Row
 from netpolicy.render.layout import GATEWAY, RESOLVER, Manifest, has_role, servers_namespace
-from netpolicy.render.pod_config import Deployed
+from netpolicy.render.manifests.pod_config import Deployed
 from netpolicy.verify.report import Layer
 
 _READERS: dict[str, Callable[[str, Policy], tuple[Address, Denied] | None]] = {
@@ -30,7 +30,7 @@ _READERS: dict[str, Callable[[str, Policy], tuple[Address, Denied] | None]] = {
 _AT_ONCE = 8
 
 
-def recent_denials(cluster: Cluster, logs: Logs, namespace: str, seconds: int, only: str | None = None) -> Report:
+def recent_denials(cluster: Cluster, logs: Logs, namespace: str, seconds: int, only: str | None = None) -> Denials:
     """`only` is the name of one pod."""
     deployed = read_deployed(cluster, namespace)
     pods, servers = (list(cluster.list("Pod", each)) for each in (namespace, servers_namespace(namespace)))
@@ -57,7 +57,7 @@ def recent_denials(cluster: Cluster, logs: Logs, namespace: str, seconds: int, o
     rows = [row for row in reading.rows() if only in (None, row.pod)]
     rows.sort(key=lambda row: (row.last is None, row.last or "", row.destination), reverse=True)
     rows.sort(key=lambda row: (row.pod is None, row.pod or row.pod_address or ""))
-    return Report(namespace, seconds, rows, {cause: sorted(names) for cause, names in sorted(reading.not_read.items())})
+    return Denials(namespace, seconds, rows, {cause: sorted(names) for cause, names in sorted(reading.not_read.items())})
 
 
 @dataclass

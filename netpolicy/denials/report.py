@@ -48,7 +48,7 @@ class Row:
 
 
 @dataclass
-class Report:
+class Denials:
     namespace: str
     seconds: int
     denials: list[Row]

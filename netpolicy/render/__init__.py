@@ -1,4 +1,4 @@
-"""One renderer a layer: pure functions from the policy to configuration.
+"""Pure functions from the policy to configuration.
 
 Invariant: of an operator's text, only addresses, ports and canonical names reach a config as syntax.
 """

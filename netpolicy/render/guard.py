@@ -20,10 +20,10 @@ from netpolicy.core.peers import Dependency, Endpoint, MovingDependency, Service
 from netpolicy.core.policy import Egress, Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.core.version import VERSION
-from netpolicy.render.balancing import balanced, declared_pod_ports
+from netpolicy.render.layers.balancing import balanced, declared_pod_ports
 from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES, Manifest
 from netpolicy.render.server_options import ServerOptions
-from netpolicy.render.unbound import ClusterNames
+from netpolicy.render.layers.unbound import ClusterNames
 
 CLUSTER_DOMAIN = "cluster.local"  # unless the cluster tells another
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from netpolicy.core.document import Section
 from netpolicy.core.fields import KubernetesName
-from netpolicy.render.capacity import QUERIES_PER_SECOND, Capacity, fitted
+from netpolicy.render.layers.capacity import QUERIES_PER_SECOND, Capacity, fitted
 from netpolicy.render.layout import Manifest
 
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]

@@ -1,6 +1,7 @@
 """What the text renderers share."""
 
 from collections.abc import Iterable
+from importlib import resources
 
 from netpolicy.core.ranges import Address, Network
 
@@ -15,6 +16,11 @@ def block(lines: Iterable[str], indent: int = 0) -> str:
 def document(lines: Iterable[str]) -> str:
     """A whole file."""
     return HEADER + "".join(f"{line}\n" for line in lines)
+
+
+def program(name: str) -> str:
+    """The text of one that runs inside a server."""
+    return resources.files("netpolicy.programs").joinpath(name).read_text()
 
 
 def printable(line: str) -> str:

@@ -11,14 +11,14 @@ from netpolicy.core.policy import Policy
 from netpolicy.render.guard import CLUSTER_DOMAIN, Facts, Guard, egress_of
 from netpolicy.survey import obstacles
 from netpolicy.survey.judge import Judge
-from netpolicy.survey.report import Denial, Report
+from netpolicy.survey.report import Denial, Survey
 from netpolicy.survey.sockets import Flow
 from netpolicy.survey.users import users_in_status
 from netpolicy.survey.watch import Watched, watch
 from netpolicy.survey.workloads import workloads_of
 
 
-def survey_namespace(cluster: Cluster, namespace: str, intent: Policy, seconds: int, image: str | None) -> Report:
+def survey_namespace(cluster: Cluster, namespace: str, intent: Policy, seconds: int, image: str | None) -> Survey:
     if not (live := cluster.get("Namespace", namespace)):
         raise ClusterError(f"there is no namespace {namespace}")
     guard, notes = _guard(cluster, namespace, intent)
@@ -43,7 +43,7 @@ def survey_namespace(cluster: Cluster, namespace: str, intent: Policy, seconds: 
     )
     notes += _about_public_hosts(intent) if public else ()
     not_running = [each.name for each in workloads if each.name not in {*watched, *not_watched}]
-    return Report(namespace, refused, denied, public, sorted(watched), not_watched, not_running, notes)
+    return Survey(namespace, refused, denied, public, sorted(watched), not_watched, not_running, notes)
 
 
 def _guard(cluster: Cluster, namespace: str, intent: Policy) -> tuple[Guard, list[str]]:

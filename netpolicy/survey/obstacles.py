@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.planning import injection_version
 from netpolicy.render.layout import NAME, POD_SECURITY_LABEL, Manifest, some_of
-from netpolicy.render.pod import firewall_of
-from netpolicy.render.refusals import refusals
+from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.pod.refusals import refusals
 from netpolicy.survey.users import User, left_to_the_image
 from netpolicy.survey.workloads import Workload, declared_ports
 

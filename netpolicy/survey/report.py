@@ -26,7 +26,7 @@ class Denial:
 
 
 @dataclass
-class Report:
+class Survey:
     namespace: str
     refused: dict[str, list[str]]
     """By object: why."""

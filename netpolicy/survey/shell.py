@@ -11,7 +11,7 @@ from websocket import WebSocketException
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.cluster.workloads import container_state
 from netpolicy.render.layout import Manifest
-from netpolicy.render.pod import unprivileged
+from netpolicy.render.pod.spec import unprivileged
 
 _PATIENCE = 60  # seconds, for an image to be pulled or a request to be answered
 _DONE = "end of the answer"

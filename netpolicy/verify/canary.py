@@ -13,7 +13,7 @@ from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import CANARY, Manifest, servers_namespace
-from netpolicy.render.pod import resources, unprivileged
+from netpolicy.render.pod.spec import resources, unprivileged
 from netpolicy.verify.probers import temporary_pod
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Session

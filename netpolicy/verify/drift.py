@@ -16,15 +16,15 @@ from netpolicy.cluster.workloads import is_ready, live_pods, loaded_rules
 from netpolicy.core.policy import Policy
 from netpolicy.core.version import VERSION
 from netpolicy.render import layout
-from netpolicy.render.admission import EXECUTOR_SUBJECTS, admission_name
-from netpolicy.render.archive import config_files
+from netpolicy.render.admission.validation import EXECUTOR_SUBJECTS, admission_name
+from netpolicy.render.manifests.archive import config_files
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import Manifest, some_of
-from netpolicy.render.manifests import Manifests, manifests
-from netpolicy.render.pod import checksum, firewall_of
-from netpolicy.render.pod_config import Deployed
-from netpolicy.render.schedule import is_the_jobs_own
-from netpolicy.render.servers import SERVERS, ServerObjects, mounted_config
+from netpolicy.render.manifests.objects import Manifests, manifests
+from netpolicy.render.pod.spec import checksum, firewall_of
+from netpolicy.render.manifests.pod_config import Deployed
+from netpolicy.render.manifests.schedule import is_the_jobs_own
+from netpolicy.render.manifests.servers import SERVERS, ServerObjects, mounted_config
 from netpolicy.verify.report import Check, Layer, Status, check
 
 _OBJECTS, _CONFIG = "objects match the policy", "pods run the current config"

@@ -12,21 +12,20 @@ from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.table import contains
-from netpolicy.render.balancing import BalancedPolicy
-from netpolicy.render.nftables import PROBE_TABLE
+from netpolicy.render.layers.balancing import LOOPBACK, BalancedPolicy
+from netpolicy.render.layers.nftables import PROBE_TABLE
 from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.session import Probe, Session
 from netpolicy.verify.targets import PUBLIC, forbidden_addresses, last_host
 
 _STOPPED_BY_SECOND_TABLE = {4: "EHOSTUNREACH", 6: "EACCES"}
 _RANGES_A_NAME = 4
-_LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
 
 
 def firewall_checks(session: Session, policy: Policy, families: set[int]) -> Iterator[Check]:
     """`families` are the IP versions in which the namespace has an address."""
     tests = [(family, udp) for family in families for udp in (False, True)]
-    seen = session.run([_probe(_LOOPBACK[family], ports.SAFETY_CHECK, udp) for family, udp in tests])
+    seen = session.run([_probe(LOOPBACK[family], ports.SAFETY_CHECK, udp) for family, udp in tests])
     safe = bool(tests) and seen == [_STOPPED_BY_SECOND_TABLE[family] for family, _ in tests]
     missing = f"table {PROBE_TABLE} did not answer, so the rules are missing or altered; nothing was probed"
     yield check(Layer.NFTABLES, "probes cannot leave", safe, f"stopped by table {PROBE_TABLE}", missing)
@@ -38,7 +37,7 @@ def firewall_checks(session: Session, policy: Policy, families: set[int]) -> Ite
         hole = result == _STOPPED_BY_SECOND_TABLE[address.version]
         problem = "NOT DENIED: the rules would let it out" if hole else f"unproven: {result}"
         yield check(Layer.NFTABLES, name, result == "ECONNREFUSED", "denied", problem)
-    for family in _LOOPBACK.keys() - families:
+    for family in LOOPBACK.keys() - families:
         yield Check(Layer.NFTABLES, f"IPv{family} destinations", Status.SKIP, f"there is no IPv{family} address here")
 
 

@@ -12,7 +12,7 @@ from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackUrl
-from netpolicy.render.unbound import NOWHERE_NAME
+from netpolicy.render.layers.unbound import NOWHERE_NAME
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Probe, Session
 from netpolicy.verify.targets import PUBLIC, STRANGER, forbidden_addresses, is_allowed

@@ -5,20 +5,20 @@ import sys
 
 from netpolicy.core.policy import Policy
 from netpolicy.namespace import Namespace, NamespaceError, run_nft
-from netpolicy.render.nftables import PROBE_TABLE, TABLE, executor_rules
+from netpolicy.render.layers.nftables import PROBE_TABLE, TABLE, executor_rules
 from netpolicy.verify.path import approved_url, path_checks
-from netpolicy.verify.report import Check, Layer, Report, check
+from netpolicy.verify.report import Check, Layer, Verification, check
 from netpolicy.verify.session import PYTHON_ARGUMENTS, Session
 
 
-def verify_namespace(namespace: Namespace, policy: Policy, callback_url: str) -> Report:
+def verify_namespace(namespace: Namespace, policy: Policy, callback_url: str) -> Verification:
     approved, families = approved_url(callback_url, policy), namespace.families()
     command = [sys.executable, *PYTHON_ARGUMENTS]
     pipe = subprocess.PIPE
     with namespace.call(lambda: subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)) as prober:
         assert prober.stdin and prober.stdout
         session = Session(prober.stdin.write, prober.stdout.readline)
-        return Report(namespace.label, [_drift(namespace, policy), *path_checks(session, policy, approved, families)])
+        return Verification(namespace.label, [_drift(namespace, policy), *path_checks(session, policy, approved, families)])
 
 
 def _drift(namespace: Namespace, policy: Policy) -> Check:

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.cluster.uptake import PATIENCE_SECONDS
+from netpolicy.cluster.admission_ready import PATIENCE_SECONDS
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
-from netpolicy.render.admission import admission_name
+from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import FIREWALL, servers_namespace
-from netpolicy.render.nftables import executor_rules
+from netpolicy.render.layers.nftables import executor_rules
 from netpolicy.verify.probers import may_pass_in_a_moment, stand_in
 from netpolicy.verify.session import Session
 

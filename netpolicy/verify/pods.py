@@ -7,13 +7,13 @@ from http import HTTPStatus
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.cluster.occupants import Occupants, is_stand_in, newest_ready, occupants_of
+from netpolicy.cluster.running_pods import RunningPods, is_stand_in, newest_ready, running_pods
 from netpolicy.cluster.workloads import container_state, live_pods
 from netpolicy.core.policy import Policy
 from netpolicy.render.layout import FIREWALL, GATEWAY, Manifest, some_of
-from netpolicy.render.pod import firewall_of
-from netpolicy.render.pod_config import Deployed
-from netpolicy.render.servers import SERVERS
+from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.manifests.pod_config import Deployed
+from netpolicy.render.manifests.servers import SERVERS
 from netpolicy.verify.canary import canary_checks, canary_pod
 from netpolicy.verify.client import client_checks
 from netpolicy.verify.drift import drift_checks
@@ -22,7 +22,7 @@ from netpolicy.verify.notes import notes_on, notes_on_services
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.probers import PODS_AT_ONCE, families_of, prober_beside, stand_in, unless_it_goes, unproven
 from netpolicy.verify.replicas import probe_replicas
-from netpolicy.verify.report import Check, Coverage, Layer, Report, Status, check
+from netpolicy.verify.report import Check, Coverage, Layer, Verification, Status, check
 from netpolicy.verify.resolver import resolver_answers
 from netpolicy.verify.session import ProberError, Session
 
@@ -38,7 +38,7 @@ def verify_cluster(
     intended: Policy | None = None,
     *,
     all_pods: bool = False,
-) -> Report:
+) -> Verification:
     """Probe from the named pod, else from the newest guarded one, else from a stand-in. Drift is sought in all.
 
     With `all_pods`, every other guarded pod is probed too, for the layers in which one pod can differ from another.
@@ -46,7 +46,7 @@ def verify_cluster(
     deployed = read_deployed(cluster, namespace)
     policy, facts = deployed.policy, deployed.facts
     approved = approved_url(callback_url, policy)
-    notes = [*notes_on(facts, _occupants(cluster, namespace)), *notes_on_services(cluster, namespace)]
+    notes = [*notes_on(facts, _running_pods(cluster, namespace)), *notes_on_services(cluster, namespace)]
     executors = _Executors(cluster, deployed, notes)
     checks = list(drift_checks(cluster, deployed, intended))
     pod = _named(cluster, namespace, pod_name) if pod_name else newest_ready(cluster, namespace)
@@ -77,7 +77,7 @@ def verify_cluster(
     checks.sort(key=lambda check: list(Layer).index(check.layer))
     total = len(executors.probed | {each["metadata"]["name"] for each in running})
     coverage = Coverage(len(executors.probed), total)
-    return Report(f"pod {namespace}/{pod['metadata']['name']}", checks, executors.notes, coverage)
+    return Verification(f"pod {namespace}/{pod['metadata']['name']}", checks, executors.notes, coverage)
 
 
 @dataclass
@@ -139,14 +139,14 @@ def _is_executor(pod: Manifest) -> bool:
     return pod["status"]["phase"] == "Running" and not is_stand_in(pod)
 
 
-def _occupants(cluster: Cluster, namespace: str) -> Occupants:
+def _running_pods(cluster: Cluster, namespace: str) -> RunningPods:
     """Whoever verifies may have the right to list pods alone."""
     try:
-        return occupants_of(cluster, namespace)
+        return running_pods(cluster, namespace)
     except ClusterError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
-        return occupants_of(cluster, namespace, workloads=False)
+        return running_pods(cluster, namespace, workloads=False)
 
 
 def _named(cluster: Cluster, namespace: str, name: str) -> Manifest:

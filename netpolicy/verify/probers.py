@@ -16,8 +16,8 @@ from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import FIREWALL, NAME, RULES_FILE, STAND_IN, Manifest, labels, manifest
-from netpolicy.render.pod import protect, resources, unprivileged, with_pull_secrets
-from netpolicy.render.servers import mounted_config
+from netpolicy.render.pod.spec import protect, resources, unprivileged, with_pull_secrets
+from netpolicy.render.manifests.servers import mounted_config
 from netpolicy.verify.report import Check, Layer, Status
 from netpolicy.verify.session import PYTHON_ARGUMENTS, ProberError, Session
 

@@ -16,9 +16,9 @@ from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_answer
 from netpolicy.core.version import VERSION
 from netpolicy.render.layout import GATEWAY, RESOLVER, Manifest, labels, servers_namespace, some_of
-from netpolicy.render.pod import checksum
-from netpolicy.render.pod_config import Deployed
-from netpolicy.render.servers import SERVERS, ServerObjects
+from netpolicy.render.pod.spec import checksum
+from netpolicy.render.manifests.pod_config import Deployed
+from netpolicy.render.manifests.servers import SERVERS, ServerObjects
 from netpolicy.verify.firewall import firewall_checks
 from netpolicy.verify.gateway import SINK_ANSWERS, gateway_checks
 from netpolicy.verify.probers import PODS_AT_ONCE, addresses_of, families_of, prober_in, unless_it_goes, unproven

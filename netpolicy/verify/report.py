@@ -48,7 +48,7 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Report:
+class Verification:
     target: str
     checks: list[Check]
     notes: list[str] = field(default_factory=list)

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.table import contains
-from netpolicy.render.unbound import MIXED_NAME, RECORD_TYPES, SINKS
+from netpolicy.render.layers.unbound import MIXED_NAME, RECORD_TYPES, SINKS
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Probe, Session
 from netpolicy.verify.targets import STRANGER

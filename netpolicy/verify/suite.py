@@ -13,7 +13,7 @@ from typing import Any
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
 from netpolicy.extras import needs_extra
 from netpolicy.verify import CALLBACK_VARIABLE
-from netpolicy.verify.report import Layer, Report, Status
+from netpolicy.verify.report import Layer, Verification, Status
 
 with needs_extra("verify"):
     import pytest
@@ -26,7 +26,7 @@ with needs_extra("verify"):
 
 
 @pytest.fixture(scope="module")
-def report(host: Any) -> Report:
+def report(host: Any) -> Verification:
     backend = host.backend
     if not (url := os.environ.get(CALLBACK_VARIABLE)):
         pytest.fail(f"set {CALLBACK_VARIABLE} to an approved public receiver", pytrace=False)
@@ -41,7 +41,7 @@ def report(host: Any) -> Report:
 
 
 @pytest.mark.parametrize("layer", list(Layer))
-def test_layer_holds(report: Report, layer: Layer) -> None:
+def test_layer_holds(report: Verification, layer: Layer) -> None:
     checks = [check for check in report.checks if check.layer is layer]
     if failures := [str(check) for check in checks if check.status is Status.FAIL]:
         pytest.fail("\n".join(failures), pytrace=False)

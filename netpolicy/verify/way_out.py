@@ -10,15 +10,15 @@ from contextlib import ExitStack
 from itertools import islice
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.cluster.occupants import newest_ready
+from netpolicy.cluster.running_pods import newest_ready
 from netpolicy.core import ports
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
-from netpolicy.render.admission import admission_name
-from netpolicy.render.balancing import BalancedPolicy
+from netpolicy.render.admission.validation import admission_name
+from netpolicy.render.layers.balancing import BalancedPolicy
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import servers_namespace
-from netpolicy.render.unbound import NOWHERE_NAME
+from netpolicy.render.layers.unbound import NOWHERE_NAME
 from netpolicy.verify.node_trial import is_rewritten
 from netpolicy.verify.probers import may_pass_in_a_moment, prober_beside, stand_in
 from netpolicy.verify.session import Session

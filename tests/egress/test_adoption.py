@@ -8,7 +8,7 @@ import pytest
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, why_stuck
 from netpolicy.render.layout import PREDATES_LABEL
-from netpolicy.render.pod import firewall_of
+from netpolicy.render.pod.spec import firewall_of
 from tests.lab import REPOSITORY, images, manual, pods, registry, tools
 from tests.lab.cache import run
 from tests.lab.cluster_services import start_redis

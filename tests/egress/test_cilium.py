@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from netpolicy.core import ports
-from netpolicy.render.forwarder import FORWARDER
+from netpolicy.render.pod.forwarder import FORWARDER
 from netpolicy.render.layout import RECORD_FILE
 from tests.lab import confinement, pods
 from tests.lab.cluster_services import start_redis

@@ -10,10 +10,10 @@ from pathlib import Path
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
-from netpolicy.render.capacity import KIB, MIB
+from netpolicy.render.layers.capacity import KIB, MIB
 from netpolicy.render.guard import Guard
-from netpolicy.render.networkpolicy import network_policies
-from netpolicy.render.pod_limits import TABLE
+from netpolicy.render.manifests.networkpolicy import network_policies
+from netpolicy.render.layers.pod_limits import TABLE
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import greedy, pods
 from tests.lab.cache import run

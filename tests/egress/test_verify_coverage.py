@@ -11,7 +11,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, wait_for_rollout
 from netpolicy.core import ports
 from netpolicy.render.layout import labels, manifest
-from netpolicy.render.servers import mounted_config
+from netpolicy.render.manifests.servers import mounted_config
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import pods
 from tests.lab.node import apply, get, kubectl

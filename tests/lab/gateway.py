@@ -10,10 +10,10 @@ from pathlib import Path
 import httpx
 
 from netpolicy.core import ports
-from netpolicy.render.haproxy import haproxy_files
+from netpolicy.render.layers.haproxy import haproxy_files
 from netpolicy.render.layout import GATEWAY
-from netpolicy.render.servers import SERVERS
-from netpolicy.render.unbound import launcher, unbound_files
+from netpolicy.render.manifests.servers import SERVERS
+from netpolicy.render.layers.unbound import launcher, unbound_files
 from tests.lab.cache import run
 from tests.lab.container import CURRENT, in_image, write_config
 from tests.lab.network import own, within

@@ -11,7 +11,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.cluster.workloads import is_ready, live_pods
 from netpolicy.core import ports
-from netpolicy.render.pod import protect
+from netpolicy.render.pod.spec import protect
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import images
 from tests.lab.cache import run

@@ -3,7 +3,7 @@
 from netpolicy import Policy
 from netpolicy.cluster.api import ClusterError
 from netpolicy.render.layout import INJECTION_VERSIONS, manifest
-from netpolicy.render.pod import protect
+from netpolicy.render.pod.spec import protect
 from tests.unit.cluster.fake import guard_of
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from netpolicy.cluster.api import Cluster, wait_for
 from netpolicy.render.layout import manifest
-from netpolicy.render.manifests import manifests
+from netpolicy.render.manifests.objects import manifests
 from tests.integration.cluster.admitting import GUARDS, refusal
 from tests.lab.apiserver import running_api_server
 from tests.unit.render.pod_cases import BARE

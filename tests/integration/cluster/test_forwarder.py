@@ -3,10 +3,10 @@
 import pytest
 
 from netpolicy.cluster.api import wait_for
-from netpolicy.render.forwarder import FORWARDER
+from netpolicy.render.pod.forwarder import FORWARDER
 from netpolicy.render.layout import FIREWALL, INJECTION_VERSIONS, manifest
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import protect
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import protect
 from tests.integration.cluster.admitting import admitted, pod, refusal
 from tests.unit.cluster.fake import guard_of
 from tests.unit.render.pod_cases import APP, BARE

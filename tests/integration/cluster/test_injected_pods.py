@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from netpolicy.cluster.objects import differences
 from netpolicy.render.layout import FIREWALL, NAME, STAND_IN, labels
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import MOUNT, firewall_container
-from netpolicy.render.refusals import refusals
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import MOUNT, firewall_container
+from netpolicy.render.pod.refusals import refusals
 from tests.integration.cluster.admitting import GUARDS, admitted, pod, protected, refusal
 from tests.lab import release
 from tests.unit.render.pod_cases import APP, BARE
@@ -152,7 +152,7 @@ def test_a_guaranteed_pod_stays_so(cluster):
 @pytest.mark.parametrize("namespace", ["validated", "simple", "proxied"])
 def test_what_the_release_patched_is_admitted(cluster, namespace):
     script = (
-        "import json, sys, netpolicy.render.pod as pod\n"
+        "import json, sys, netpolicy.render.pod.spec as pod\n"
         "settings, spec = json.load(sys.stdin)\n"
         "print(json.dumps(pod.protect(spec, pod.Policy.parse(settings), 'guard:0', roll_on_change=True)))"
     )

@@ -3,7 +3,7 @@
 from netpolicy import Policy
 from netpolicy.cluster.api import wait_for
 from netpolicy.render.layout import INJECTION_VERSIONS, manifest
-from netpolicy.render.manifests import manifests
+from netpolicy.render.manifests.objects import manifests
 from tests.integration.cluster.admitting import admitted, refusal
 from tests.unit.cluster.fake import guard_of
 from tests.unit.render.pod_cases import BARE

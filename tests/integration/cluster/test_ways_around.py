@@ -4,8 +4,8 @@ import pytest
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.render.layout import FIREWALL, manifest
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import protect, unprivileged
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import protect, unprivileged
 from tests.integration.cluster.admitting import pod, refusal
 from tests.unit.render.image_cases import GUARD, HONEST, NEVER, UNLESS_LISTED
 from tests.unit.render.pod_cases import APP, BARE

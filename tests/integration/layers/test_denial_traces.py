@@ -18,10 +18,10 @@ from netpolicy.denials.advice import Adviser
 from netpolicy.denials.firewall import marked_packets
 from netpolicy.denials.lines import from_resolver
 from netpolicy.render.layout import RESOLVER
-from netpolicy.render.nftables import executor_rules
-from netpolicy.render.servers import SERVERS
-from netpolicy.render.unbound import unbound_files
-from netpolicy.render.unbound_running import log_files, log_launcher
+from netpolicy.render.layers.nftables import executor_rules
+from netpolicy.render.manifests.servers import SERVERS
+from netpolicy.render.layers.unbound import unbound_files
+from netpolicy.render.layers.unbound_running import log_files, log_launcher
 from netpolicy.verify import prober
 from tests.lab import release
 from tests.lab.cache import run

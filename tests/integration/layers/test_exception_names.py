@@ -7,7 +7,7 @@ import dns.rcode
 import pytest
 
 from netpolicy import Policy
-from netpolicy.render.unbound import ClusterNames, launcher, unbound_files
+from netpolicy.render.layers.unbound import ClusterNames, launcher, unbound_files
 from netpolicy.verify.prober import lookup
 from tests.lab.gateway import running_resolver
 from tests.lab.nameserver import Nameserver

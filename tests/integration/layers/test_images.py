@@ -18,12 +18,12 @@ import trustme
 
 from netpolicy import Policy
 from netpolicy.core import ports
-from netpolicy.render import archive, schedule
-from netpolicy.render.forwarder import forwarder
+from netpolicy.render.manifests import archive, schedule
+from netpolicy.render.pod.forwarder import forwarder
 from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.layout import FOLDER, GATEWAY, RESOLVER, RULES_FILE
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import checksum, firewall_container
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import checksum, firewall_container
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.prober import https, lookup
 from netpolicy.verify.report import Layer, Status
@@ -196,7 +196,7 @@ def test_the_scheduled_job_finds_its_libraries(tmp_path):
 def test_the_scheduled_job_renders_what_was_deployed(tmp_path):
     """Its Python is newer than the one that ran `pulumi up`, and any difference would count as drift."""
     script = """from netpolicy import Policy
-from netpolicy.render.everything import every_file
+from netpolicy.render.manifests.files import every_file
 from netpolicy.render.guard import Guard
 policy = Policy(resolver=["fd00:96::53"], gateway=["fd00:96::44"], canary=["fd00:96::99"], deny_cidrs=["161.26.0.0/16"])
 print(*every_file(Guard.for_review(policy, "agents", "guard:1")).values())"""

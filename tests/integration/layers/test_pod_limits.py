@@ -11,8 +11,8 @@ import pytest
 
 from netpolicy import Policy
 from netpolicy.core import ports
-from netpolicy.render.capacity import Capacity
-from netpolicy.render.pod_limits import RESOLVER_CONNECTIONS_PER_POD, TABLE, gateway_limits, resolver_limits
+from netpolicy.render.layers.capacity import Capacity
+from netpolicy.render.layers.pod_limits import RESOLVER_CONNECTIONS_PER_POD, TABLE, gateway_limits, resolver_limits
 from netpolicy.verify.gateway import proxy_header
 from netpolicy.verify.prober import https
 from tests.integration.layers.test_gateway import HOOKS, Gateway

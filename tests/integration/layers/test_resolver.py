@@ -1,7 +1,7 @@
 import pytest
 
 from netpolicy import Policy
-from netpolicy.render.unbound import MIXED_NAME
+from netpolicy.render.layers.unbound import MIXED_NAME
 from netpolicy.verify.prober import lookup
 from tests.lab.gateway import running_resolver
 from tests.lab.network import within

@@ -3,9 +3,9 @@
 import json
 
 from netpolicy import Policy
-from netpolicy.render import archive
+from netpolicy.render.manifests import archive
 from netpolicy.render.guard import Guard
-from netpolicy.render.manifests import manifests
+from netpolicy.render.manifests.objects import manifests
 from tests.lab import release, sizes
 
 

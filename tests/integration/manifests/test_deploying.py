@@ -14,9 +14,9 @@ import yaml
 from netpolicy.cli.app import app
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.render.layout import FIREWALL, manifest
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import firewall_of
-from netpolicy.render.workloads import pod_specs
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.workloads.templates import pod_specs
 from tests.lab import REPOSITORY, tools
 from tests.lab.apiserver import running_api_server
 from tests.lab.manual import blocks

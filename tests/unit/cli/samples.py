@@ -4,8 +4,8 @@ from copy import deepcopy
 
 from netpolicy import Policy
 from netpolicy.render.layout import NAME, manifest
-from netpolicy.render.pod import protect
-from netpolicy.render.pod_config import pod_files
+from netpolicy.render.pod.spec import protect
+from netpolicy.render.manifests.pod_config import pod_files
 from tests.unit.cluster.fake import guard_of
 
 POLICY = Policy(

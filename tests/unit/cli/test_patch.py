@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from netpolicy.render.layout import FIREWALL
-from netpolicy.render.workloads import pod_specs
+from netpolicy.render.workloads.templates import pod_specs
 from tests.unit.cli.samples import APP, BARE, KINDS, workload
 
 

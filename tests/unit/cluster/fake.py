@@ -8,8 +8,8 @@ from netpolicy.cluster.api import Cluster, ClusterError, _path
 from netpolicy.cluster.discovery import with_cluster_addresses
 from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.layout import FIREWALL, RULES_FILE, manifest
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import checksum, protect
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import checksum, protect
 
 SERVICES = {"resolver": ["10.96.0.53"], "gateway": ["10.96.0.44"], "canary": ["10.96.0.99"]}
 _uids = count()

@@ -8,16 +8,16 @@ import pytest
 
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.balancing import warnings_on_ranges
-from netpolicy.cluster.occupants import Occupants
+from netpolicy.cluster.running_pods import RunningPods
 from netpolicy.cluster.planning import found_facts
 from netpolicy.core.table import contains
-from netpolicy.render.forwarder import FORWARDER
+from netpolicy.render.pod.forwarder import FORWARDER
 from netpolicy.render.guard import Facts, Guard, egress_of
-from netpolicy.render.guarded import container_names, merge_patch
+from netpolicy.render.workloads.editing import container_names, merge_patch
 from netpolicy.render.layout import FIREWALL, POLICY_FILE, RULES_FILE, manifest
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import protect
-from netpolicy.render.pod_config import pod_files, read_pod_files
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import protect
+from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
 from tests.unit.cluster.fake import SERVICES, FakeCluster, node, running
 
 REDIS = {"service": "stores/redis", "reason": "Tasks"}
@@ -30,7 +30,7 @@ def planned(cluster=None, previous=None, balancing=True, direct=False, **setting
     addresses = {role: found for role, found in SERVICES.items() if role != "gateway" or egress == "gateway"}
     asked = Facts(namespace="agents", image="guard:1", egress=egress, socket_balancing=balancing, **addresses)
     cluster = cluster or FakeCluster()
-    return Guard(intent, found_facts(cluster, Guard(intent, asked), previous, Occupants(), keep_images=1, inject=False))
+    return Guard(intent, found_facts(cluster, Guard(intent, asked), previous, RunningPods(), keep_images=1, inject=False))
 
 
 def deployed(guard):

@@ -9,13 +9,13 @@ from typer.testing import CliRunner
 from netpolicy import Policy, PolicyError
 from netpolicy.cli.app import app
 from netpolicy.cluster.dependencies import stale_dependencies, with_dependencies
-from netpolicy.cluster.occupants import Occupants
-from netpolicy.cluster.succession import with_restarts_decided
+from netpolicy.cluster.running_pods import RunningPods
+from netpolicy.cluster.carry_over import with_restarts_decided
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, POLICY_FILE, PREDATES_LABEL, RULES_FILE, manifest
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import checksum, protect
-from netpolicy.render.pod_config import read_pod_files
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import checksum, protect
+from netpolicy.render.manifests.pod_config import read_pod_files
 from netpolicy.verify.drift import drift_checks
 from netpolicy.verify.notes import notes_on_what_stays
 from netpolicy.verify.report import Status
@@ -233,7 +233,7 @@ def updated(previous, cluster, *exceptions, pods=None):
     """`pods` are the guards under which the running pods started."""
     rules = {checksum(files_of(each)[RULES_FILE]) for each in (filter(None, [previous]) if pods is None else pods)}
     guard = planned(cluster, *exceptions)
-    return with_restarts_decided(guard, previous and deployed(previous), Occupants(rules=rules), lambda: True)
+    return with_restarts_decided(guard, previous and deployed(previous), RunningPods(rules=rules), lambda: True)
 
 
 @pytest.mark.parametrize(
@@ -261,7 +261,7 @@ def test_a_changed_exception_serves_the_older_pods_until_they_are_gone():
     first = updated(None, cluster, DATABASE)
     second = updated(first, cluster, pooled)
     assert ports(second) == ports(updated(second, cluster, pooled, pods=[first, second])) == [6432, 5432]
-    assert "older pods still reach db.acme.example" in next(notes_on_what_stays(second.facts, Occupants()))
+    assert "older pods still reach db.acme.example" in next(notes_on_what_stays(second.facts, RunningPods()))
     assert ports(updated(second, cluster, pooled)) == ports(updated(first, cluster, pooled, pods=[])) == [6432]
     assert ports(updated(first, cluster)) == ports(updated(second, cluster, pods=[first])) == []
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from netpolicy.cluster import log_refusals
-from netpolicy.cluster.log_refusals import NAMES_A_SECOND, thinned
+from netpolicy.programs import log_refusals
+from netpolicy.programs.log_refusals import NAMES_A_SECOND, thinned
 
 
 def reply(name, code="REFUSED", more_bytes=0, pod="10.244.0.9", timing="0.000000 1"):

@@ -13,7 +13,7 @@ from pulumi_kubernetes import Provider
 from infra import EgressGuard, update
 from infra.revisions import REVISION, revision
 from netpolicy import Policy
-from netpolicy.cluster import uptake
+from netpolicy.cluster import admission_ready
 from netpolicy.cluster.adoption import is_spared
 from netpolicy.cluster.api import ClusterError
 from netpolicy.cluster.deployed import read_deployed
@@ -25,7 +25,7 @@ from netpolicy.render.layout import (
     describe,
     manifest,
 )
-from netpolicy.render.manifests import manifests
+from netpolicy.render.manifests.objects import manifests
 from tests.unit.cluster.fake import SERVICES, FakeCluster, running
 
 
@@ -102,7 +102,7 @@ def engine(monkeypatch):
         monkeypatch.setattr(update, name, engine.step(name))
     monkeypatch.setattr(update, "sees_socket_balancing", engine.trial)
     for name in ("wait_for_validation", "wait_for_injection"):
-        monkeypatch.setattr(uptake, name, engine.step(name))
+        monkeypatch.setattr(admission_ready, name, engine.step(name))
     return engine
 
 

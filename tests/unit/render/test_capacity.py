@@ -3,9 +3,9 @@ import re
 import pytest
 
 from netpolicy import PolicyError
-from netpolicy.render.capacity import KIB, MIB
+from netpolicy.render.layers.capacity import KIB, MIB
 from netpolicy.render.server_options import ServerOptions
-from netpolicy.render.servers import server_resources
+from netpolicy.render.manifests.servers import server_resources
 from tests.lab import REPOSITORY
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from netpolicy import Policy
-from netpolicy.render.everything import every_file
+from netpolicy.render.manifests.files import every_file
 from netpolicy.render.guard import Guard
 from tests.lab import REPOSITORY
 

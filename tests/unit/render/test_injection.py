@@ -6,10 +6,10 @@ import re
 import pytest
 
 from netpolicy import Policy, PolicyError
-from netpolicy.render.admission import admitted_images, executor_admission
+from netpolicy.render.admission.validation import admitted_images, executor_admission
 from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.layout import checked_namespace
-from netpolicy.render.nftables import executor_rules
+from netpolicy.render.layers.nftables import executor_rules
 
 HOSTILE = ['a"; flush ruleset #.example', "a.example\nserver:", "a b.example", "a}.example", "${HOME}.example", "a\\.b"]
 

@@ -6,11 +6,11 @@ import pytest
 import yaml
 
 from netpolicy import Policy, PolicyError
-from netpolicy.render import manifests as module
-from netpolicy.render.everything import every_file
+from netpolicy.render.manifests import objects as module
+from netpolicy.render.manifests.files import every_file
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import INJECTION_VERSIONS, MATCHES_NOTHING
-from netpolicy.render.manifests import manifests
+from netpolicy.render.manifests.objects import manifests
 from tests.lab import sizes
 from tests.unit.cluster.fake import guard_of
 

@@ -3,7 +3,7 @@
 import pytest
 
 from netpolicy import Policy
-from netpolicy.render.pod import MOUNT, firewall_container, protect
+from netpolicy.render.pod.spec import MOUNT, firewall_container, protect
 
 POLICY = Policy(resolver=["10.96.0.53"])
 DATABASE = {"host": "db", "address": "10.0.0.5", "port": 5432, "reason": "x"}

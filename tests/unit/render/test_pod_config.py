@@ -5,13 +5,13 @@ import json
 import pytest
 
 from netpolicy import Policy, PolicyError
-from netpolicy.cluster.occupants import Occupants
-from netpolicy.cluster.succession import with_restarts_decided
+from netpolicy.cluster.running_pods import RunningPods
+from netpolicy.cluster.carry_over import with_restarts_decided
 from netpolicy.core.version import VERSION
 from netpolicy.render.guard import Guard
-from netpolicy.render.manifests import manifests
-from netpolicy.render.pod import checksum
-from netpolicy.render.pod_config import pod_files, read_pod_files
+from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.spec import checksum
+from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
 from tests.lab import REPOSITORY, release
 from tests.unit.cluster.fake import guard_of
 
@@ -61,7 +61,7 @@ def test_the_record_renders_the_same_objects_again(name):
 def test_what_the_release_deployed_is_read_and_its_pods_may_stay():
     guard = GUARDS["gateway"]
     script = (
-        "import json, sys, netpolicy.render.pod as pod\n"
+        "import json, sys, netpolicy.render.pod.spec as pod\n"
         "policy = pod.Policy.parse(json.load(sys.stdin))\n"
         "spec = pod.protect({'containers': []}, policy, 'guard:1', roll_on_change=True)\n"
         "print(json.dumps([pod.pod_files(policy, 'guard:1'), spec['initContainers'][0]['env'][0]['value']]))"
@@ -71,11 +71,11 @@ def test_what_the_release_deployed_is_read_and_its_pods_may_stay():
     assert (deployed.policy, deployed.facts.image) == (guard.policy, "guard:1")
     assert deployed.facts.version == "0.1.0" != VERSION
 
-    facts = with_restarts_decided(guard, deployed, Occupants(), lambda: False).facts
+    facts = with_restarts_decided(guard, deployed, RunningPods(), lambda: False).facts
     assert (facts.restart_mark, facts.equivalent_rules) == (mark, (checksum(files["firewall.nft"]),))
     # Their firewall lists deny_cidrs, and would go on refusing a range that is taken out.
     opened = Guard(guard.intent.model_copy(update={"deny_cidrs": []}), guard.facts)
-    assert with_restarts_decided(opened, deployed, Occupants(), lambda: True).facts.restart_mark != mark
+    assert with_restarts_decided(opened, deployed, RunningPods(), lambda: True).facts.restart_mark != mark
 
 
 @pytest.mark.parametrize("record", ["", "[]", "{}", '{"facts": {"egress": "pigeon"}, "declared": {}}'])

@@ -5,12 +5,12 @@ import pytest
 from infra.config import StackConfig
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.cluster.occupants import occupants_of
+from netpolicy.cluster.running_pods import running_pods
 from netpolicy.cluster.registries import admitted_registries
-from netpolicy.render.admission import registries_of
+from netpolicy.render.admission.validation import registries_of
 from netpolicy.render.layout import manifest
-from netpolicy.render.refusals import refusals
-from netpolicy.render.registries import Registries, checked_registries
+from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.registries import Registries, checked_registries
 from tests.unit.cluster.fake import deployed_cluster, guard_of
 from tests.unit.render.image_cases import GUARD, HONEST, NEVER, UNLESS_LISTED, pods_with
 
@@ -66,4 +66,4 @@ def test_a_registry_from_before_the_rule_stays_while_it_is_used(recorded, expect
         template = {"spec": {"containers": [{"name": "app", "image": image}]}}
         cluster.add(manifest("Deployment", f"app-{number}", "agents", spec={"template": template}))
     asked = guard_of(registries=["10.0.0.1"]).facts
-    assert admitted_registries(asked, read_deployed(cluster, "agents"), occupants_of(cluster, "agents")) == expected
+    assert admitted_registries(asked, read_deployed(cluster, "agents"), running_pods(cluster, "agents")) == expected

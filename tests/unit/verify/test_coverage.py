@@ -11,8 +11,8 @@ import pytest
 from netpolicy.cluster.api import ClusterError
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
-from netpolicy.render.pod import checksum
-from netpolicy.render.servers import SERVERS
+from netpolicy.render.pod.spec import checksum
+from netpolicy.render.manifests.servers import SERVERS
 from netpolicy.verify import prober, probers, replicas
 from netpolicy.verify.canary import canary_pod
 from netpolicy.verify.path import approved_url

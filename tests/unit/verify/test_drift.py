@@ -6,9 +6,9 @@ import pytest
 
 from netpolicy import Policy
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.cluster.occupants import occupants_of
+from netpolicy.cluster.running_pods import running_pods
 from netpolicy.render.layout import manifest
-from netpolicy.render.schedule import surroundings
+from netpolicy.render.manifests.schedule import surroundings
 from netpolicy.verify.drift import drift_checks
 from netpolicy.verify.notes import notes_on
 from tests.unit.cluster.fake import deployed_cluster, executor_of, guard_of, node, running
@@ -28,7 +28,7 @@ def failures(cluster, intended=None):
 
 
 def notes(cluster):
-    return list(notes_on(read_deployed(cluster, "agents").facts, occupants_of(cluster, "agents")))
+    return list(notes_on(read_deployed(cluster, "agents").facts, running_pods(cluster, "agents")))
 
 
 def mounted_by(cluster, role):

@@ -6,11 +6,11 @@ import pytest
 
 from netpolicy import Policy
 from netpolicy.core import ports
-from netpolicy.render.unbound import MIXED_NAME, NOWHERE_NAME
+from netpolicy.render.layers.unbound import MIXED_NAME, NOWHERE_NAME
 from netpolicy.verify import way_out
 from netpolicy.verify.canary import canary_checks
 from netpolicy.verify.path import approved_url, path_checks
-from netpolicy.verify.report import Report
+from netpolicy.verify.report import Verification
 from netpolicy.verify.session import Session
 from netpolicy.verify.way_out import obstacles
 from tests.unit.cluster.fake import guard_of
@@ -50,7 +50,7 @@ class Scripted(Session):
 
 def verified(session):
     checks = [*path_checks(session, POLICY, approved_url(f"https://{HOOKS}/", POLICY), {4})]
-    return Report("test", [*checks, *canary_checks(session, POLICY)])
+    return Verification("test", [*checks, *canary_checks(session, POLICY)])
 
 
 def where(key, value, answer):

@@ -12,7 +12,7 @@ from infra.config import StackConfig
 from netpolicy import PolicyError
 from netpolicy.cluster.api import Cluster
 from netpolicy.core.errors import GuardError
-from netpolicy.render import schedule
+from netpolicy.render.manifests import schedule
 from tests.lab import manual
 
 
@@ -34,9 +34,10 @@ sys.path.insert(0, "code.zip")
 sys.modules.update(dict.fromkeys(["dns", "httpx", "pulumi", "pyroute2", "rich", "typer", "aiohttp"]))
 from netpolicy.verify import scheduled, session
 from netpolicy import Policy
-from netpolicy.render import guard, manifests
+from netpolicy.render import guard
+from netpolicy.render.manifests.objects import manifests
 session.Session(len, str)
-manifests.manifests(guard.Guard.for_review(Policy(), "agents", "guard:1"))
+manifests(guard.Guard.for_review(Policy(), "agents", "guard:1"))
 print(scheduled.__file__)"""
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert printed == "code.zip/netpolicy/verify/scheduled.py\n"

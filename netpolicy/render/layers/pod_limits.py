@@ -6,7 +6,7 @@ their own, and so limits of their own. What exceeds a rate is dropped, which a c
 
 from collections.abc import Iterable
 
-from netpolicy.render.capacity import Capacity
+from netpolicy.render.layers.capacity import Capacity
 from netpolicy.render.text import HEADER, block
 
 TABLE = "netpolicy_limits"

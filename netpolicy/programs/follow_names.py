@@ -31,7 +31,7 @@ _KINDS = {4: "A", 6: "AAAA"}
 
 
 class Names:
-    """`config` is what `netpolicy.render.unbound` wrote."""
+    """`config` is what `netpolicy.render.layers.unbound` wrote."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config

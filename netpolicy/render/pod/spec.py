@@ -12,10 +12,10 @@ from typing import Any
 
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
-from netpolicy.render.firewall_extras import is_harmless_mount, is_harmless_variable
-from netpolicy.render.forwarder import FORWARDER, forwarder
+from netpolicy.render.pod.firewall_extras import is_harmless_mount, is_harmless_variable
+from netpolicy.render.pod.forwarder import FORWARDER, forwarder
 from netpolicy.render.layout import FIREWALL, FOLDER, NAME, POLICY_FILE, RULES_FILE, USER, Manifest, some_of
-from netpolicy.render.refusals import refusals
+from netpolicy.render.pod.refusals import refusals
 from netpolicy.render.text import socket_text
 
 DIGEST_VARIABLE = "NETPOLICY_DIGEST"

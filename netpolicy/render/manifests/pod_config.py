@@ -15,8 +15,8 @@ from netpolicy.core.policy import Policy
 from netpolicy.core.version import UNRECORDED_VERSION
 from netpolicy.render.guard import Facts, Guard, require_found
 from netpolicy.render.layout import IMAGE_FILE, POLICY_FILE, RECORD_FILE, RULES_FILE, SERVICES
-from netpolicy.render.nftables import executor_rules
-from netpolicy.render.pod import checksum
+from netpolicy.render.layers.nftables import executor_rules
+from netpolicy.render.pod.spec import checksum
 
 _JOINED = ("cluster_cidrs", "control_plane_cidrs")  # policy.json has the operator's and the cluster's as one list
 _ENDPOINT = {"address": True, "port": True, "pods": {"namespace", "labels", "port"}}

@@ -7,7 +7,7 @@ import json
 import re
 from typing import NamedTuple
 
-from netpolicy.render.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
+from netpolicy.render.pod.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
 from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.layout import (
     FIREWALL,
@@ -18,8 +18,8 @@ from netpolicy.render.layout import (
     manifest,
     servers_namespace,
 )
-from netpolicy.render.pod import firewall_container
-from netpolicy.render.pod_security import (
+from netpolicy.render.pod.spec import firewall_container
+from netpolicy.render.pod.security import (
     CONTAINER_BANS,
     EXECUTOR_CONTAINER_BANS,
     EXECUTOR_POD_BANS,
@@ -29,7 +29,7 @@ from netpolicy.render.pod_security import (
     SETTINGS,
     Ban,
 )
-from netpolicy.render.registries import Registries, images_in_cel, registry_ban
+from netpolicy.render.pod.registries import Registries, images_in_cel, registry_ban
 
 EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings")  # those that every version has
 

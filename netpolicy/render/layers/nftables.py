@@ -14,8 +14,7 @@ from netpolicy.core.peers import Dependency, ServiceDependency
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import FAMILIES, Span
-from netpolicy.render.balancing import BalancedPolicy
-from netpolicy.render.forwarder import LOOPBACK
+from netpolicy.render.layers.balancing import LOOPBACK, BalancedPolicy
 from netpolicy.render.text import HEADER, address_text, block, network_text, port_range, socket_text
 
 TABLE = "netpolicy"

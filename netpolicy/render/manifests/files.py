@@ -6,7 +6,7 @@ import yaml
 
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import POLICY_FILE, RULES_FILE, Manifest
-from netpolicy.render.manifests import manifests
+from netpolicy.render.manifests.objects import manifests
 from netpolicy.render.text import HEADER
 
 

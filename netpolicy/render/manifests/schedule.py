@@ -12,17 +12,18 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 
-from netpolicy.render.admission import admission_name
+from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Facts
 from netpolicy.render.layout import NAME, VERIFY, Manifest, labels, manifest, servers_namespace
-from netpolicy.render.pod import resources, unprivileged, with_pull_secrets
+from netpolicy.render.pod.spec import resources, unprivileged, with_pull_secrets
 
 LIBRARIES = "/opt/verify"  # see the Containerfile
 URL_KEY = "callback-url"  # in the Secret that has the job's name
 
 _RBAC = "rbac.authorization.k8s.io"
 _CODE, _ARCHIVE = "/code", "netpolicy.zip"
-_PACKAGES = ("", "cluster/", "core/", "render/", "verify/")
+_RENDERERS = ("admission", "layers", "manifests", "pod", "workloads")
+_PACKAGES = ("", "cluster/", "core/", "programs/", "verify/", "render/", *(f"render/{each}/" for each in _RENDERERS))
 _MOST_SECONDS = 900
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from netpolicy.core.document import PolicyError
-from netpolicy.render.admission import Admission, executor_admission, server_admission
-from netpolicy.render.archive import stored_bytes
+from netpolicy.render.admission.validation import Admission, executor_admission, server_admission
+from netpolicy.render.manifests.archive import stored_bytes
 from netpolicy.render.guard import Guard
-from netpolicy.render.injection import injection
+from netpolicy.render.admission.injection import injection
 from netpolicy.render.layout import (
     MAX_OBJECT_BYTES,
     NAME,
@@ -18,10 +18,10 @@ from netpolicy.render.layout import (
     manifest,
     servers_namespace,
 )
-from netpolicy.render.networkpolicy import network_policies
-from netpolicy.render.pod_config import pod_files
-from netpolicy.render.servers import SERVERS, ServerObjects
-from netpolicy.render.services import service
+from netpolicy.render.manifests.networkpolicy import network_policies
+from netpolicy.render.manifests.pod_config import pod_files
+from netpolicy.render.manifests.servers import SERVERS, ServerObjects
+from netpolicy.render.manifests.services import service
 
 # Measured against the memory limits of the servers and the firewall container.
 MAX_PARTNERS = 15_000

@@ -3,16 +3,13 @@
 It is no layer of the guard. It has no privilege and judges nothing, and without it those clients are refused.
 """
 
-from ipaddress import ip_address
-
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
-from netpolicy.render.balancing import BalancedPolicy
+from netpolicy.render.layers.balancing import LOOPBACK, BalancedPolicy
 from netpolicy.render.layout import NAME, Manifest
 from netpolicy.render.text import socket_text
 
 FORWARDER = f"{NAME}-forwarder"
-LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
 
 _LISTENING = f"until grep -qs ':{ports.FORWARDER:X} ' /proc/net/tcp /proc/net/tcp6; do sleep 0.05; done"
 

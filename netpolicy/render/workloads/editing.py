@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from netpolicy.render.layout import FIREWALL, Manifest
-from netpolicy.render.pod import OUR_CONTAINERS, OWN_PREFIX, alias_names, guard_variables, protect, with_host_aliases
-from netpolicy.render.pod_config import Deployed
-from netpolicy.render.refusals import refusals
-from netpolicy.render.workloads import WORKLOADS, field, pod_templates
+from netpolicy.render.pod.spec import OUR_CONTAINERS, OWN_PREFIX, alias_names, guard_variables, protect, with_host_aliases
+from netpolicy.render.manifests.pod_config import Deployed
+from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.workloads.templates import WORKLOADS, field, pod_templates
 
 CONTAINER_LISTS = ("containers", "initContainers")
 

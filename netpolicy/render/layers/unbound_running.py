@@ -1,10 +1,9 @@
 """The resolver's settings that no policy changes: its capacity, its patience with upstreams, and its log."""
 
 from collections.abc import Mapping
-from importlib import resources
 
 from netpolicy.core.names import INTERNAL_DOMAINS
-from netpolicy.render.text import HEADER
+from netpolicy.render.text import HEADER, program
 
 # With Unbound's own timeouts, from 50 ms to 3 s, a silent upstream is asked several times before it ranks below the
 # others, and a client gives up meanwhile. With one second for both, its first silence puts it last.
@@ -36,7 +35,7 @@ server:
 
 def log_files() -> dict[str, str]:
     """What the resolver needs beside unbound.conf in order to log the names that it refuses."""
-    return {LOGGED_CONFIG: _LOGGED, _FILTER: resources.files("netpolicy").joinpath(f"cluster/{_FILTER}").read_text()}
+    return {LOGGED_CONFIG: _LOGGED, _FILTER: program(_FILTER)}
 
 
 def log_launcher(files: Mapping[str, str]) -> list[str]:

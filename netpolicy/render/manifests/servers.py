@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from netpolicy.core import ports
-from netpolicy.render.archive import ARCHIVE, config_body
-from netpolicy.render.capacity import MIB
+from netpolicy.render.manifests.archive import ARCHIVE, config_body
+from netpolicy.render.layers.capacity import MIB
 from netpolicy.render.guard import Facts, Guard
-from netpolicy.render.haproxy import HEALTH_PATH, haproxy_files
+from netpolicy.render.layers.haproxy import HEALTH_PATH, haproxy_files
 from netpolicy.render.layout import (
     FOLDER,
     GATEWAY,
@@ -21,12 +21,12 @@ from netpolicy.render.layout import (
     manifest,
     servers_namespace,
 )
-from netpolicy.render.nftables import gateway_rules
-from netpolicy.render.pod import MOUNT, checksum, firewall_container, resources, unprivileged, with_pull_secrets
-from netpolicy.render.pod_limits import gateway_limits, resolver_limits
+from netpolicy.render.layers.nftables import gateway_rules
+from netpolicy.render.pod.spec import MOUNT, checksum, firewall_container, resources, unprivileged, with_pull_secrets
+from netpolicy.render.layers.pod_limits import gateway_limits, resolver_limits
 from netpolicy.render.server_options import ServerOptions
-from netpolicy.render.unbound import launcher, unbound_files
-from netpolicy.render.unbound_running import LOGGED_CONFIG, log_files, log_launcher
+from netpolicy.render.layers.unbound import launcher, unbound_files
+from netpolicy.render.layers.unbound_running import LOGGED_CONFIG, log_files, log_launcher
 
 # Fails unless an upstream answers, so a wrong TLS name stops the rollout instead of causing an outage.
 _REAL_LOOKUP = (

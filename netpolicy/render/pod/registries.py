@@ -14,7 +14,7 @@ from netpolicy.core.category import Category
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import Policy
 from netpolicy.render.layout import Manifest
-from netpolicy.render.pod_security import Ban, Check, values_at
+from netpolicy.render.pod.security import Ban, Check, values_at
 
 _NUMBER, _OCTET = "(0x[0-9a-f]*|[0-9]+)", "(0|[1-9][0-9]{0,2})"
 _HOSTS = rf"\[[^/]*\]|{_NUMBER}(\.{_NUMBER})+\.?|metadata\.google\.internal\.?"

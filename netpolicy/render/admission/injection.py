@@ -9,12 +9,12 @@ Invariants: every value enters CEL as a JSON literal. What a pod may not have is
 import json
 
 from netpolicy.core.policy import Policy
-from netpolicy.render.admission import Admission, admission_name, bound_to, guarded_scope, resource_rule
-from netpolicy.render.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
-from netpolicy.render.forwarder import FORWARDER, forwarder
+from netpolicy.render.admission.validation import Admission, admission_name, bound_to, guarded_scope, resource_rule
+from netpolicy.render.pod.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
+from netpolicy.render.pod.forwarder import FORWARDER, forwarder
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import FIREWALL, FOLDER, NAME, STAND_IN, Manifest, labels, manifest
-from netpolicy.render.pod import (
+from netpolicy.render.pod.spec import (
     FIREWALL_MEMORY,
     MOUNT,
     NO_PROXY_NAMES,
@@ -29,7 +29,7 @@ from netpolicy.render.pod import (
     unprivileged,
     unproxied_hosts,
 )
-from netpolicy.render.pod_security import NO_ROOM_FOR_THE_FIREWALL
+from netpolicy.render.pod.security import NO_ROOM_FOR_THE_FIREWALL
 
 _KINDS = ("initContainers", "containers")
 # Kubernetes calls a container invalid that has one of these and allowPrivilegeEscalation: false.

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, loaded_rules
 from netpolicy.render.layout import STAND_IN, Manifest, has_role
-from netpolicy.render.pod import DIGEST_VARIABLE, firewall_of
-from netpolicy.render.registries import registries_in
-from netpolicy.render.workloads import pod_specs
+from netpolicy.render.pod.spec import DIGEST_VARIABLE, firewall_of
+from netpolicy.render.pod.registries import registries_in
+from netpolicy.render.workloads.templates import pod_specs
 
 _WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job")
 
 
 @dataclass
-class Occupants:
+class RunningPods:
     users: dict[str, list[str]] = field(default_factory=dict)
     """By the guard's image: the workloads that name it, then the pods that run it."""
     rules: set[str | None] = field(default_factory=set)
@@ -24,8 +24,8 @@ class Occupants:
     """Those that images name by address."""
 
 
-def occupants_of(cluster: Cluster, namespace: str, *, workloads: bool = True) -> Occupants:
-    found = Occupants()
+def running_pods(cluster: Cluster, namespace: str, *, workloads: bool = True) -> RunningPods:
+    found = RunningPods()
     for kind in _WORKLOADS if workloads else ():
         for workload in cluster.list(kind, namespace):
             [spec] = pod_specs(workload)

@@ -4,12 +4,12 @@ import pytest
 
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.deployed import find_admitted_images, find_deployed
-from netpolicy.cluster.occupants import Occupants, occupants_of
-from netpolicy.cluster.succession import earlier_images, earlier_paths, with_restarts_decided
+from netpolicy.cluster.running_pods import RunningPods, running_pods
+from netpolicy.cluster.carry_over import earlier_images, earlier_paths, with_restarts_decided
 from netpolicy.render.guard import EgressPath, Guard
 from netpolicy.render.layout import manifest
-from netpolicy.render.pod import checksum
-from netpolicy.render.pod_config import pod_files, read_pod_files
+from netpolicy.render.pod.spec import checksum
+from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
 from tests.unit.cluster.fake import deployed_cluster, executor_of, guard_of
 
 HOOKS = {"host": "hooks.example.com", "cidrs": ["93.184.216.34"]}
@@ -24,8 +24,8 @@ DIRECT = {"egress": "direct", "gateway": []}
 
 
 def deploy(guard, previous=None, follows=True):
-    occupants = Occupants(rules={checksum(previous.rules)} if previous else set())
-    return read_pod_files(pod_files(with_restarts_decided(guard, previous, occupants, lambda: follows)), "agents")
+    running = RunningPods(rules={checksum(previous.rules)} if previous else set())
+    return read_pod_files(pod_files(with_restarts_decided(guard, previous, running, lambda: follows)), "agents")
 
 
 @pytest.mark.parametrize(
@@ -63,18 +63,18 @@ def test_a_client_that_reads_its_policy_once_is_restarted_for_a_partner_but_not_
 
 
 def test_images_in_use_are_kept_before_the_latest():
-    occupants = Occupants(users={"v1": ["CronJob nightly"]})
-    assert earlier_images("v5", ["v4", "v3", "v2", "v1"], occupants, 2) == ("v4", "v1")
-    assert earlier_images("v3", ["v4", "v3", "v2"], Occupants(), 10) == ("v4", "v2")
+    running = RunningPods(users={"v1": ["CronJob nightly"]})
+    assert earlier_images("v5", ["v4", "v3", "v2", "v1"], running, 2) == ("v4", "v1")
+    assert earlier_images("v3", ["v4", "v3", "v2"], RunningPods(), 10) == ("v4", "v2")
     with pytest.raises(PolicyError, match="no room for v1, which CronJob nightly would need"):
-        earlier_images("v2", ["v1"], occupants, 0)
+        earlier_images("v2", ["v1"], running, 0)
 
 
 def test_a_workload_without_pods_counts_as_a_user():
     cluster = deployed_cluster(guard := guard_of())
     job = {"spec": {"template": {"spec": executor_of(guard)["spec"]}}}
     cluster.add(manifest("CronJob", "nightly", "agents", spec={"jobTemplate": job}))
-    assert occupants_of(cluster, "agents").users == {"guard:1": ["CronJob nightly", "pod executor"]}
+    assert running_pods(cluster, "agents").users == {"guard:1": ["CronJob nightly", "pod executor"]}
 
 
 def test_admission_remembers_the_images_if_the_record_is_deleted():
@@ -86,9 +86,9 @@ def test_admission_remembers_the_images_if_the_record_is_deleted():
 def test_an_earlier_way_out_stays_until_its_pods_are_gone():
     gateway, direct = EgressPath(egress="gateway"), EgressPath(egress="direct")
     first = deploy(guard_of())
-    old_pods = Occupants(rules={checksum(first.rules)})
-    assert earlier_paths(direct, first, Occupants()) == ()
+    old_pods = RunningPods(rules={checksum(first.rules)})
+    assert earlier_paths(direct, first, RunningPods()) == ()
     assert earlier_paths(direct, first, old_pods) == (gateway,)
     second = deploy(guard_of(egress="direct", earlier_paths=[gateway]), first)
     assert earlier_paths(direct, second, old_pods) == (gateway,)
-    assert earlier_paths(direct, second, Occupants(rules={checksum(second.rules)})) == ()
+    assert earlier_paths(direct, second, RunningPods(rules={checksum(second.rules)})) == ()

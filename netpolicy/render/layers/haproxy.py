@@ -7,14 +7,13 @@ since HAProxy compares an IPv4 address with IPv6 patterns as ::ffff:a.b.c.d, whi
 
 import json
 from collections.abc import Iterator
-from importlib import resources
 
 from netpolicy.core import ports
 from netpolicy.core.category import SEEN_BY_THE_CLIENT_ALONE, Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.table import FAMILIES
-from netpolicy.render.capacity import POD_SIDE_BUFFER, Capacity
-from netpolicy.render.text import HEADER, block, document, network_text, port_range
+from netpolicy.render.layers.capacity import POD_SIDE_BUFFER, Capacity
+from netpolicy.render.text import HEADER, block, document, network_text, port_range, program
 
 HEALTH_PATH = "/healthz"
 POD_LIMIT, NO_HOSTNAME = "pod_limit", "no_hostname"  # the reasons for a denial that only the gateway has
@@ -24,7 +23,7 @@ _REASONS = [*(each for each in Category if each not in _NEVER_SEEN_HERE), NO_HOS
 _REFUSALS, _OBSERVERS = 256, 32  # connections at once
 _CHOOSER_SOCKET, _CHOOSING_SECONDS = "chooser", 10
 _QUERIES_FOR_A_TURN = 64  # a turn makes at most 8 queries a second, so a pod gets an eighth of the gateway's
-_PROGRAMS = ("render/choose_address.lua", "render/metrics.lua", "cluster/choose_address.py")
+_PROGRAMS = ("choose_address.lua", "metrics.lua", "choose_address.py")
 
 _LOG_LINE = (
     "listener=%[var(sess.listener)] from=%[var(sess.pod)] to=%[var(sess.to)] server=%s denial=%[var(sess.denial)]"
@@ -45,7 +44,7 @@ def haproxy_files(policy: Policy, capacity: Capacity | None = None) -> dict[str,
     capacity = capacity or Capacity()
     files = {"haproxy.cfg": _config(policy, capacity), "no-certificates.lst": HEADER}
     files["chooser.json"] = _chooser_settings(policy, capacity)
-    files |= {path.split("/")[1]: resources.files("netpolicy").joinpath(path).read_text() for path in _PROGRAMS}
+    files |= {name: program(name) for name in _PROGRAMS}
     for family in FAMILIES:
         spans = policy.table.spans[family]
         lines = (f"{network_text(network)} {span.rule.category}" for span in spans for network in span.networks())

@@ -5,9 +5,9 @@ import time
 import pytest
 
 from netpolicy import PolicyError
-from netpolicy.cluster import uptake
+from netpolicy.cluster import admission_ready
 from netpolicy.cluster.api import ClusterError
-from netpolicy.render.pod import firewall_of, protect
+from netpolicy.render.pod.spec import firewall_of, protect
 from tests.unit.cluster.fake import guard_of
 
 OURS = ClusterError("ValidatingAdmissionPolicy 'callback-guard.agents.pods' denied request")
@@ -59,13 +59,13 @@ def refusing(message):
 @pytest.mark.parametrize(
     ("wait", "facts", "before", "after"),
     [
-        (uptake.wait_for_validation, {}, unchanged, admitting("guard:1")),
-        (uptake.wait_for_validation, {}, admitting("guard:0"), admitting("guard:0", "guard:1")),
-        (uptake.wait_for_validation, {"removing": True}, admitting("guard:1"), unchanged),
-        (uptake.wait_for_injection, {}, unchanged, injecting("guard:1")),
-        (uptake.wait_for_injection, {}, admitting("guard:1"), injecting("guard:1")),
-        (uptake.wait_for_injection, {}, injecting("guard:0"), injecting("guard:1")),
-        (uptake.wait_for_injection, {"removing": True}, injecting("guard:1"), unchanged),
+        (admission_ready.wait_for_validation, {}, unchanged, admitting("guard:1")),
+        (admission_ready.wait_for_validation, {}, admitting("guard:0"), admitting("guard:0", "guard:1")),
+        (admission_ready.wait_for_validation, {"removing": True}, admitting("guard:1"), unchanged),
+        (admission_ready.wait_for_injection, {}, unchanged, injecting("guard:1")),
+        (admission_ready.wait_for_injection, {}, admitting("guard:1"), injecting("guard:1")),
+        (admission_ready.wait_for_injection, {}, injecting("guard:0"), injecting("guard:1")),
+        (admission_ready.wait_for_injection, {"removing": True}, injecting("guard:1"), unchanged),
     ],
 )
 def test_it_waits_until_the_change_shows_and_gives_up_if_it_never_does(wait, facts, before, after):
@@ -75,14 +75,14 @@ def test_it_waits_until_the_change_shows_and_gives_up_if_it_never_does(wait, fac
         wait(Late(before, before), guard_of(**facts))
 
 
-@pytest.mark.parametrize("wait", [uptake.wait_for_validation, uptake.wait_for_injection])
+@pytest.mark.parametrize("wait", [admission_ready.wait_for_validation, admission_ready.wait_for_injection])
 def test_a_rule_of_the_clusters_own_delays_an_update_and_does_not_fail_it(wait):
     wait(Late(refusing("frozen"), refusing("frozen")), guard_of())
-    assert uptake.BLIND_SECONDS <= time.monotonic() < uptake.PATIENCE_SECONDS
+    assert admission_ready.BLIND_SECONDS <= time.monotonic() < admission_ready.PATIENCE_SECONDS
 
 
 def test_a_clusters_default_pod_security_is_named_unless_the_guard_will_label_the_namespace():
     baseline = refusing('pods "x" is forbidden: violates PodSecurity "baseline:latest"')
-    uptake.require_room_for_the_firewall(Late(baseline, baseline), guard_of())
+    admission_ready.require_room_for_the_firewall(Late(baseline, baseline), guard_of())
     with pytest.raises(PolicyError, match="kubectl label --overwrite namespace agents"):
-        uptake.require_room_for_the_firewall(Late(baseline, baseline), guard_of(owns_namespace=False))
+        admission_ready.require_room_for_the_firewall(Late(baseline, baseline), guard_of(owns_namespace=False))

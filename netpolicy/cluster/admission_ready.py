@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.core.document import PolicyError
-from netpolicy.render.admission import admission_name
+from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import FIREWALL, NAME, POD_SECURITY_LABEL, STAND_IN, Manifest, labels, manifest
-from netpolicy.render.pod import firewall_of, protect, resources, unprivileged
+from netpolicy.render.pod.spec import firewall_of, protect, resources, unprivileged
 
 PATIENCE_SECONDS = 60
 BLIND_SECONDS = 5  # how long to wait where a rule of the cluster's own refuses the dry run, so that it tells nothing

@@ -1,6 +1,6 @@
 """Which workloads still need an image of the guard."""
 
-from netpolicy.cluster.occupants import occupants_of
+from netpolicy.cluster.running_pods import running_pods
 from tests.unit.cli.samples import BARE, GUARD, protected, workload
 from tests.unit.cluster.fake import FakeCluster
 
@@ -12,4 +12,4 @@ def test_a_job_needs_its_image_until_it_has_finished():
         cluster.add(job | {"status": {"conditions": [{"type": state, "status": "True"}]}})
     cluster.add(workload("CronJob", protected(BARE), "nightly", namespace="agents"))
     cluster.add(workload("Deployment", BARE, "unguarded", namespace="agents"))
-    assert occupants_of(cluster, "agents").users == {GUARD.facts.image: ["CronJob nightly", "Job suspended"]}
+    assert running_pods(cluster, "agents").users == {GUARD.facts.image: ["CronJob nightly", "Job suspended"]}

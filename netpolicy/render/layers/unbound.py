@@ -8,14 +8,13 @@ is to ask for an exception's exact name.
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
 
 from netpolicy.core import ports
 from netpolicy.core.names import canonical_name, patterns_for
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
-from netpolicy.render.text import HEADER, block, document
-from netpolicy.render.unbound_running import RUNNING
+from netpolicy.render.text import HEADER, block, document, program
+from netpolicy.render.layers.unbound_running import RUNNING
 
 SINKS = {4: "0.0.0.0", 6: "::"}
 RECORD_TYPES = {4: "A", 6: "AAAA"}
@@ -101,8 +100,7 @@ def _following(policy: Policy, cluster: ClusterNames, zone_head: str) -> dict[st
         "zone_file": f"{_WRITABLE}/{_EXCEPTIONS}",
         "zone_head": zone_head,
     }
-    program = resources.files("netpolicy").joinpath(f"cluster/{_FOLLOWER}").read_text()
-    return {_FOLLOWED: json.dumps(config, indent=1) + "\n", _FOLLOWER: program}
+    return {_FOLLOWED: json.dumps(config, indent=1) + "\n", _FOLLOWER: program(_FOLLOWER)}
 
 
 def _config(policy: Policy, opened: set[str], zone_files: dict[str, str]) -> str:

@@ -11,6 +11,7 @@ Invariant: the pod ranges are never opened on port 443 or 53, nor where they hol
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from ipaddress import ip_address
 from typing import Any, Self
 
 from pydantic import Field
@@ -21,6 +22,8 @@ from netpolicy.core.fields import Cidrs
 from netpolicy.core.peers import NEVER_OPENED, MovingDependency
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Network
+
+LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}  # where the forwarder listens
 
 
 class BalancedPolicy(Policy):

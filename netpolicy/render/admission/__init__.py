@@ -1,0 +1,1 @@
+"""The admission policies, which guard each new pod and refuse the rest."""

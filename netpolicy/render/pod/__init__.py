@@ -1,0 +1,1 @@
+"""What a guarded pod must have, and what it may not."""

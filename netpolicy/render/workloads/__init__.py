@@ -1,0 +1,1 @@
+"""Guarding other people's manifests."""
