@@ -34,7 +34,7 @@ async def render(file):
 
 async def discover_and_render(kubeconfig):
     cluster, guard = Cluster(kubeconfig), Guard.for_review(Policy(), "agents", "guard")
-    return measured(lambda: manifests(Guard(guard.intent, with_cluster_addresses(guard.facts, guard.intent, cluster))))
+    return measured(lambda: manifests(with_cluster_addresses(guard, cluster)))
 
 
 async def judge_every_address(kubeconfig):

@@ -7,10 +7,10 @@ from typing import Annotated
 from pydantic import Field
 
 from netpolicy import Policy, PolicyError
-from netpolicy.cluster.carry_over import KEEP_IMAGES
 from netpolicy.core.document import Section, read_document
 from netpolicy.core.fields import KubernetesName, Port
 from netpolicy.core.verdict import CallbackRejected, check_url
+from netpolicy.render.facts import KEEP_IMAGES
 from netpolicy.render.layout import DEFAULT_NAMESPACE
 from netpolicy.render.pod.registries import registry_of
 from netpolicy.render.server_options import ServerOptions
@@ -46,6 +46,7 @@ class StackConfig(Policy):
     enforce: bool = True
     inject: bool = True
     socket_balancing: bool | None = None
+    deny_api_host: bool = True
     image_pull_secrets: tuple[str, ...] = ()
     image_registries: tuple[str, ...] = ()
     """Registries at forbidden addresses that guarded pods may pull from, such as 10.0.0.5:5000."""

@@ -28,7 +28,7 @@ class Executor(pulumi.ComponentResource):
 
         def require_free_names(cluster: Cluster, plan: Plan) -> None:
             for kind in ("Deployment", "Service"):
-                live[kind] = cluster.get(kind, name, plan.facts.namespace)
+                live[kind] = cluster.get(kind, name, plan.options.namespace)
                 require_ours(live[kind], installed=plan.installed)
 
         guard.before_any_change(require_free_names)

@@ -16,14 +16,14 @@ from infra.resources import value
 from infra.update import Update
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.carry_over import KEEP_IMAGES
 from netpolicy.cluster.workloads import wait_for_rollout
 from netpolicy.render import layout
 from netpolicy.render.admission.validation import registries_of
+from netpolicy.render.facts import KEEP_IMAGES, Options
 from netpolicy.render.guard import egress_of, require_intent
-from netpolicy.render.pod.spec import protect, with_host_aliases
 from netpolicy.render.pod.refusals import refusals
 from netpolicy.render.pod.registries import checked_registries
+from netpolicy.render.pod.spec import protect, with_host_aliases
 from netpolicy.render.server_options import ServerOptions
 from netpolicy.verify.drift import ALL_UNDER_THE_GUARD
 from netpolicy.verify.path import approved_url
@@ -55,6 +55,7 @@ class EgressGuard(pulumi.ComponentResource):
         enforce: bool = True,
         inject: bool = True,
         socket_balancing: bool | None = None,
+        deny_api_host: bool = True,
         image_pull_secrets: Sequence[str] = (),
         image_registries: Sequence[str] = (),
         servers: ServerOptions | Mapping[str, Any] | None = None,
@@ -69,6 +70,7 @@ class EgressGuard(pulumi.ComponentResource):
         :param enforce: False deploys the servers and leaves pods alone, so that workloads can be guarded beforehand.
         :param inject: Guard every new pod as it is made, if the cluster serves MutatingAdmissionPolicy.
         :param socket_balancing: Whether the CNI balances Services inside pods' sockets. By default it is found out.
+        :param deny_api_host: False if the kubeconfig's server is a shared front end, and not the control plane.
         :param image_pull_secrets: For `image`. Each is the `name` of a Secret in `namespace`, or `elsewhere/name`.
         :param image_registries: Those at forbidden addresses that pods may pull from, such as `10.0.0.5:5000`.
         :param servers: The replicas, resources and placement of the resolver and the gateway.
@@ -77,21 +79,23 @@ class EgressGuard(pulumi.ComponentResource):
         require_intent(policy, direct=direct_egress)
         if keep_images < 0:
             raise PolicyError("keep_images: must not be negative")
-        self._request = Request(
-            stack=f"{pulumi.get_project()}/{pulumi.get_stack()}",
-            intent=policy,
+        origins = pull_secrets.origins(image_pull_secrets, namespace)
+        options = Options(
             namespace=layout.checked_namespace(namespace),
+            image="",
             egress=egress_of(policy, direct=direct_egress),
-            create_namespace=create_namespace,
-            keep_images=keep_images,
+            owns_namespace=create_namespace,
             removing=removing,
-            enforce=enforce,
+            enforced=enforce,
             inject=inject,
+            keep_images=keep_images,
             socket_balancing=socket_balancing,
-            pull_secrets=pull_secrets.origins(image_pull_secrets, namespace),
+            deny_api_host=deny_api_host,
+            pull_secrets=tuple(origins),
+            image_registries=checked_registries(image_registries),
             servers=ServerOptions.parse(servers or {}) if not isinstance(servers, ServerOptions) else servers,
-            registries=checked_registries(image_registries),
         )
+        self._request = Request(f"{pulumi.get_project()}/{pulumi.get_stack()}", policy, options, origins)
         super().__init__("a2a-callback-guard:index:EgressGuard", name, None, opts)
         self._update = update = Update(self, name, self._request, image)
 
@@ -109,13 +113,16 @@ class EgressGuard(pulumi.ComponentResource):
 
         @operator_errors()
         def protected(plain: Any) -> Any:
-            policy, facts = self._update.plan.guard.policy, self._update.plan.guard.facts
-            if facts.removing:
+            guard = self._update.plan.guard
+            policy, options = guard.policy, guard.options
+            if options.removing:
                 return with_host_aliases(as_manifest(plain), policy)
-            registries = registries_of(self._update.plan.guard) if facts.in_force and self._update.known else None
+            registries = registries_of(guard) if options.in_force and self._update.known else None
             if reasons := refusals(as_manifest(plain), registries=registries):
                 raise PolicyError(f"cannot be guarded: {layout.some_of(reasons, '; ')}")
-            guarded = protect(as_manifest(plain), policy, facts.image, facts.restart_mark, facts.pull_secrets)
+            guarded = protect(
+                as_manifest(plain), policy, options.image, guard.carried.restart_mark, options.pull_secrets
+            )
             return guarded if self._update.known else _UNKNOWN
 
         return pulumi.Output.all(spec, self._finished).apply(lambda values: protected(values[0]))
@@ -127,7 +134,7 @@ class EgressGuard(pulumi.ComponentResource):
 
         :param schedule: Also run it as a CronJob, at these times. For example "17 * * * *".
         """
-        if self._request.removing or not self._request.enforce:
+        if not self._request.options.in_force:
             return
         if isinstance(text := callback_url, str):
             self.before_any_change(lambda _, plan: approved_url(text, plan.guard.policy))
@@ -138,7 +145,7 @@ class EgressGuard(pulumi.ComponentResource):
             url = values[0]
             with operator_errors():
                 report = await self._update.steps.on_cluster(
-                    lambda it: verify_cluster(it, self._request.namespace, url)
+                    lambda it: verify_cluster(it, self._request.options.namespace, url)
                 )
             if report and [each.name for each in report.failures] == [ALL_UNDER_THE_GUARD]:
                 pulumi.log.warn(report.failures[0].detail, self)  # the next step is the operator's
@@ -159,7 +166,7 @@ class EgressGuard(pulumi.ComponentResource):
         self._scheduled = self._then(
             self._finished,
             lambda: scheduling.deploy(
-                update.steps, update.plan.facts, when, callback_url, image_known=update.image_known
+                update.steps, update.plan.options, when, callback_url, image_known=update.image_known
             ),
         )
 

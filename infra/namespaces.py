@@ -17,6 +17,7 @@ from infra.plan import Plan
 from infra.resources import value
 from netpolicy import PolicyError
 from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.pod_security import command_to_put_back, put_back
 from netpolicy.render.layout import NAME, POD_SECURITY_LABEL, servers_namespace
 
 
@@ -30,7 +31,7 @@ class Namespaces:
 
     async def make(self) -> list[pulumi.Resource]:
         """The servers' comes first: the stack's state remembers it, and so where the guard was deployed."""
-        name, ownership = self.plan.facts.namespace, self.plan.ownership
+        name, ownership = self.plan.options.namespace, self.plan.ownership
         live = self.plan.namespaces.get("servers")
         left_by_destroy = live is not None and POD_SECURITY_LABEL not in live["metadata"].get("labels", {})
         servers = self._retained("servers", servers_namespace(name), adopt=left_by_destroy)
@@ -39,7 +40,7 @@ class Namespaces:
         # In an unmarked stack's state the namespace may be ours whatever the config now says. Leaving it out would
         # delete it. Once it is retained, leaving it out is harmless.
         exists = ownership["executors"] is not Ownership.MISSING
-        if self.plan.facts.owns_namespace or (exists and ownership["servers"] is Ownership.UNMARKED):
+        if self.plan.options.owns_namespace or (exists and ownership["servers"] is Ownership.UNMARKED):
             made.append(self._retained("executors", name, adopt=exists))
         return made
 
@@ -61,6 +62,19 @@ class Namespaces:
                 metadata = {"annotations": {MADE_BY: self.stack}, "labels": label, "managedFields": managers}
                 cluster.change(live, {"metadata": metadata})
 
+    def settle_pod_security(self, cluster: Cluster) -> list[str]:
+        """Puts back a level that was lifted, once it would refuse no workload's next pod. Gives what is left to do."""
+        options, command = self.plan.options, command_to_put_back(self.plan.namespaces.get("executors"))
+        if command and options.removing and not self.plan.running.has_guarded_workloads:
+            put_back(cluster, options.namespace)
+        elif command and options.removing:
+            return [
+                f"the first `pulumi up` after no manifest carries the guard puts Pod Security back, as would: {command}"
+            ]
+        elif command and self.plan.comes_into_force:
+            return [f"`removing` puts Pod Security back. After a plain `pulumi destroy`, run: {command}"]
+        return []
+
     def _retained(self, purpose: str, name: str, *, adopt: bool) -> Namespace:
         """Adopting one that is in the stack's state already does nothing."""
         options = pulumi.ResourceOptions(
@@ -72,11 +86,11 @@ class Namespaces:
     async def _require_unmoved(self, servers: Namespace) -> None:
         """Since changes to it are ignored, the resource still tells its first name and identity."""
         name, uid = await value(servers.metadata.name), await value(servers.metadata.uid)
-        wanted = servers_namespace(self.plan.facts.namespace)
+        wanted = servers_namespace(self.plan.options.namespace)
         if name and name != wanted:
             raise PolicyError(
                 f"namespace: this stack guards {name.removesuffix(servers_namespace(''))}, and cannot move; "
-                f"make another stack for {self.plan.facts.namespace}"
+                f"make another stack for {self.plan.options.namespace}"
             )
         if self.cluster and not pulumi.runtime.is_dry_run():
             live = await asyncio.to_thread(self.cluster.get, "Namespace", wanted)

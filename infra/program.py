@@ -28,6 +28,7 @@ def main() -> None:
         enforce=config.enforce,
         inject=config.inject,
         socket_balancing=config.socket_balancing,
+        deny_api_host=config.deny_api_host,
         image_pull_secrets=config.image_pull_secrets,
         image_registries=config.registries,
         servers=config.servers,

@@ -97,6 +97,8 @@ class GuardServer(pulumi.ComponentResource):
         config = resource(name, unnamed, opts, known=config_known)
         deployment = deepcopy(server.deployment)
         mounted_config(deployment["spec"]["template"]["spec"])["name"] = config_name = await value(config.metadata.name)
+        # Its pods may drain for longer than Pulumi waits for a deletion.
+        deployment["metadata"]["annotations"]["pulumi.com/deletionPropagationPolicy"] = "background"
         with_config = opts.merge(pulumi.ResourceOptions(depends_on=[config]))
         known = config_known and image_known and config_name is not None
         made = [

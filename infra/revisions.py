@@ -18,3 +18,8 @@ def revision(spec: object, live: Manifest | None) -> str:
     count, _, live_checksum = current.partition("-")
     wanted = checksum(json.dumps(spec, sort_keys=True))[:12]
     return current if live_checksum == wanted else f"{int(count) + 1 if count.isdecimal() else 1}-{wanted}"
+
+
+def altered(live: Manifest) -> dict[str, str]:
+    """The annotation for an object that is changed past Pulumi, by which the next update changes it back."""
+    return {REVISION: revision(None, live)}

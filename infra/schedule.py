@@ -1,6 +1,5 @@
 """The CronJob that verifies the guard between updates, as Pulumi resources."""
 
-from contextlib import closing
 from typing import Any
 
 import pulumi
@@ -10,11 +9,10 @@ from infra.plan import Plan
 from infra.steps import Steps
 from netpolicy import PolicyError
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.workloads import is_ready, live_pods
 from netpolicy.core import ports
+from netpolicy.render.facts import Options
+from netpolicy.render.layout import VERIFY, Manifest, manifest, servers_namespace
 from netpolicy.render.manifests import schedule
-from netpolicy.render.guard import Facts
-from netpolicy.render.layout import RESOLVER, VERIFY, Manifest, labels, manifest, servers_namespace
 from netpolicy.verify import CALLBACK_VARIABLE
 
 _TYPES: dict[str, Any] = {
@@ -38,7 +36,7 @@ _ARGUMENTS = {
 
 def require_a_schedule(cluster: Cluster, plan: Plan, when: str) -> None:
     """The API server reads it, in a dry run. The job's own namespace may not exist yet."""
-    job = schedule.cron_job(plan.facts, when, VERIFY, CALLBACK_VARIABLE)
+    job = schedule.cron_job(plan.options, when, VERIFY, CALLBACK_VARIABLE)
     try:
         cluster.create(job | {"metadata": {"generateName": VERIFY, "namespace": "default"}}, dry_run=True)
     except ClusterError as error:
@@ -46,18 +44,19 @@ def require_a_schedule(cluster: Cluster, plan: Plan, when: str) -> None:
             raise PolicyError(f'verify_schedule: {cause}. Write a cron schedule, such as "17 * * * *"') from None
 
 
-async def deploy(steps: Steps, facts: Facts, when: str, callback_url: pulumi.Input[str], *, image_known: bool) -> None:
-    await steps.on_cluster(lambda cluster: _require_the_libraries(cluster, facts))
-    home, code = servers_namespace(facts.namespace), schedule.code(facts.namespace)
+async def deploy(
+    steps: Steps, options: Options, when: str, callback_url: pulumi.Input[str], *, image_known: bool
+) -> None:
+    home, code = servers_namespace(options.namespace), schedule.code(options.namespace)
     secret = manifest("Secret", VERIFY, home, stringData={schedule.URL_KEY: pulumi.Output.secret(callback_url)})
-    needed = [*schedule.surroundings(facts.namespace, _api_ports(steps.cluster)), code, secret]
-    await steps.add([_resource(steps, each, facts) for each in needed])
-    job = schedule.cron_job(facts, when, code["metadata"]["name"], CALLBACK_VARIABLE)
-    await steps.add([_resource(steps, job if image_known else job | {"spec": pulumi.UNKNOWN}, facts)])
+    needed = [*schedule.surroundings(options.namespace, _api_ports(steps.cluster)), code, secret]
+    await steps.add([_resource(steps, each, options) for each in needed])
+    job = schedule.cron_job(options, when, code["metadata"]["name"], CALLBACK_VARIABLE)
+    await steps.add([_resource(steps, job if image_known else job | {"spec": pulumi.UNKNOWN}, options)])
 
 
-def _resource(steps: Steps, rendered: Manifest, facts: Facts) -> Any:
-    where = "-executors" if rendered["metadata"].get("namespace") == facts.namespace else ""
+def _resource(steps: Steps, rendered: Manifest, options: Options) -> Any:
+    where = "-executors" if rendered["metadata"].get("namespace") == options.namespace else ""
     body = {_ARGUMENTS.get(key, key): value for key, value in rendered.items() if key not in ("apiVersion", "kind")}
     return _TYPES[rendered["kind"]](f"{steps.prefix}-{VERIFY}{where}", steps.options(), **body)
 
@@ -66,16 +65,3 @@ def _api_ports(cluster: Cluster | None) -> list[int]:
     """The Service's, and those behind it: CNIs differ in which of the two a NetworkPolicy sees."""
     parts = cluster.endpoint_slices("kubernetes", "default") if cluster else ()
     return [ports.HTTPS, *(each["port"] for part in parts for each in part.get("ports") or ())]
-
-
-def _require_the_libraries(cluster: Cluster, facts: Facts) -> None:
-    """The resolver runs the image that the job will."""
-    home, command = servers_namespace(facts.namespace), ["test", "-d", schedule.LIBRARIES]
-    if pod := next(filter(is_ready, live_pods(cluster, home, labels(RESOLVER))), None):
-        with closing(cluster.stream("exec", home, pod["metadata"]["name"], RESOLVER, command=command)) as channel:
-            channel.run_forever(timeout=60)
-            if channel.returncode:
-                raise PolicyError(
-                    f"verify_schedule: the image {facts.image} has no {schedule.LIBRARIES}; "
-                    "build it again from this version's Containerfile, under a new tag"
-                )

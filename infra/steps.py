@@ -23,6 +23,12 @@ class Steps:
     """None in the preview of a program that has yet to make its cluster."""
     resources: list[pulumi.Resource] = field(default_factory=list)
     """All so far."""
+    is_passed_over: bool = False
+    """Pulumi runs the program, and applies none of its changes."""
+
+    @property
+    def is_applying(self) -> bool:
+        return self.cluster is not None and not pulumi.runtime.is_dry_run() and not self.is_passed_over
 
     async def add(self, made: Iterable[pulumi.Resource]) -> list[pulumi.Resource]:
         """Waits until Pulumi has made or changed them."""
@@ -46,8 +52,8 @@ class Steps:
         return await asyncio.to_thread(self.cluster.counterpart, wanted) if self.cluster else None
 
     async def on_cluster(self, action: Callable[[Cluster], T]) -> T | None:
-        """Skipped in a preview."""
-        if not self.cluster or pulumi.runtime.is_dry_run():
+        """Skipped unless Pulumi is applying changes."""
+        if not self.cluster or not self.is_applying:
             return None
         return await asyncio.to_thread(action, self.cluster)
 

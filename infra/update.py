@@ -13,27 +13,28 @@ serves the pods and workloads from before it. A preview goes through the same st
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import pulumi
 from pulumi_kubernetes.core.v1 import Namespace
 
 from infra import pull_secrets, resources
+from infra.announcement import announce
 from infra.namespaces import Namespaces
-from infra.plan import Plan, Request, make_plan, plan_without_a_cluster
+from infra.plan import Plan, Request, make_plan, plan_without_a_cluster, require_room
 from infra.resources import GuardServer, value
 from infra.steps import Steps, require_live
 from infra.switch import SWITCHED, Switch
+from netpolicy.cluster.addresses import remember_addresses
 from netpolicy.cluster.adoption import workloads_at_risk
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.cluster.balancing import warnings_on_ranges, with_balancing
-from netpolicy.cluster.admission_ready import require_net_admin
 from netpolicy.cluster.workloads import wait_for_rollout
-from netpolicy.render.layout import RULES_FILE, Manifest, manifest, servers_namespace
+from netpolicy.render.layout import RULES_FILE, Manifest, manifest
 from netpolicy.render.manifests.servers import mounted_config
-from netpolicy.verify.node_trial import naming_the_kernel, sees_socket_balancing
-from netpolicy.verify.notes import notes_on_what_stays
+from netpolicy.verify.node_trial import naming_the_cause, require_room_for_the_servers, sees_socket_balancing
+from netpolicy.verify.notes import notes_on_policies, notes_on_what_stays
 from netpolicy.verify.way_out import prove_beside_the_servers, prove_in_the_namespace
 
 _SECONDS_FOR_A_NAMESPACE = 30
@@ -63,8 +64,7 @@ class Update:
             for check in self.further_checks:
                 await asyncio.to_thread(check, cluster, self.plan)
             if self.plan.comes_into_force:
-                for warning in await asyncio.to_thread(workloads_at_risk, cluster, self.plan.facts):
-                    pulumi.log.warn(warning, self._parent)
+                self._warn(await asyncio.to_thread(workloads_at_risk, cluster, self.plan.draft))
         else:
             self.plan = plan_without_a_cluster(self._request, image or "unknown")
         await self.steps.on_cluster(self._require_a_namespace)
@@ -72,29 +72,32 @@ class Update:
         self.latest = await self.steps.add(await self._namespaces.make())
 
     async def finish(self) -> None:
+        steps, options = self.steps, self.plan.options
+        await announce(steps, self.plan)
         await self._prepare_namespaces()
-        if not self._request.removing:
-            self.plan = await self.steps.on_cluster(self._try_a_node) or self.plan
-        for warning in warnings_on_ranges(self.plan.facts, self.plan.intent):
-            pulumi.log.warn(warning, self._parent)
+        if not options.removing:
+            self.plan = await steps.on_cluster(self._try_a_node) or self.plan
+        self._warn(warnings_on_ranges(self.plan.draft))
         await self._services()
         deployments = await self._servers()
-        if not self._request.removing:  # which must work when the guard is broken, too
-            await self.steps.on_cluster(lambda cluster: self._prove_the_servers(cluster, deployments))
-        switch = Switch(self.steps, self._namespaces, self.plan, self.known)
+        if not options.removing:  # which must work when the guard is broken, too
+            await steps.on_cluster(lambda cluster: self._prove_the_servers(cluster, deployments))
+        switch = Switch(steps, self._namespaces, self.plan, self.known)
         self.latest, self.plan = await switch.run(), switch.plan
-        if not self._request.removing:
-            await self.steps.on_cluster(
-                lambda cluster: prove_in_the_namespace(cluster, self.plan.guard, self.plan.moves_the_way_out)
-            )
-        if self.plan.facts.adopting:
-            pulumi.log.warn(
-                "pods that predate the guard stay outside it until they are replaced: "
-                f"kubectl rollout restart --namespace {self._request.namespace} deployment,statefulset,daemonset",
-                self._parent,
-            )
-        for note in notes_on_what_stays(self.plan.guard.facts, self.plan.running):
-            pulumi.log.warn(note, self._parent)
+        if not options.removing:
+            moved = self.plan.moves_the_way_out
+            self._warn(await steps.on_cluster(lambda cluster: prove_in_the_namespace(cluster, self.plan.guard, moved)))
+        if self.plan.draft.found.adopting:
+            restart = f"kubectl rollout restart --namespace {options.namespace} deployment,statefulset,daemonset"
+            self._warn([f"pods that predate the guard stay outside it until they are replaced: {restart}"])
+        self._warn(await steps.on_cluster(self._namespaces.settle_pod_security))
+        if self.plan.was_in_force and options.in_force:
+            self._warn(await steps.on_cluster(lambda cluster: notes_on_policies(cluster, options.namespace)))
+        self._warn(notes_on_what_stays(self.plan.guard, self.plan.running))
+
+    def _warn(self, warnings: Iterable[str] | None) -> None:
+        for warning in warnings or ():
+            pulumi.log.warn(warning, self._parent)
 
     async def _connect(self) -> Cluster | None:
         """The cluster of the guard's provider, or else of the default one. None if a preview does not know it."""
@@ -116,8 +119,8 @@ class Update:
 
     def _require_a_namespace(self, cluster: Cluster) -> None:
         """Another resource of the same program may be making it."""
-        name = self._request.namespace
-        if not self.plan.facts.owns_namespace:
+        name = self._request.options.namespace
+        if not self.plan.options.owns_namespace:
             what = f"namespace {name}, which must exist since create_namespace is false"
             wait_for(what, lambda: cluster.get("Namespace", name), _SECONDS_FOR_A_NAMESPACE)
 
@@ -129,27 +132,33 @@ class Update:
         if self.plan.labels_early:
             await steps.add(self._namespaces.label("executors", steps.resources))
         await steps.on_cluster(self._namespaces.mark)
-        await pull_secrets.copy(steps, self._request.pull_secrets, self._request.namespace)
+        await pull_secrets.copy(steps, self._request.pull_secrets, self._request.options.namespace)
 
     def _try_a_node(self, cluster: Cluster) -> Plan:
         """Gives the plan with what a pod saw there. That is recorded, so later updates and previews need no pod."""
-        plan, facts = self.plan, self.plan.facts
-        require_net_admin(cluster, plan.guard, servers_namespace(facts.namespace))
-        if plan.previous and facts.socket_balancing is not None:
+        plan, known = self.plan, self.plan.draft.found.socket_balancing is not None
+        require_room_for_the_servers(cluster, plan.guard)
+        if plan.previous and known:
             return plan
-        seen = sees_socket_balancing(cluster, facts)
-        if facts.socket_balancing is not None:
+        seen = sees_socket_balancing(cluster, plan.draft)
+        if known:
             return plan
         if seen is None:
             raise ClusterError("cannot tell whether the CNI balances Services inside sockets; set socket_balancing")
-        facts = facts.but(socket_balancing=seen, balancing_seen=True)
-        return replace(plan, facts=with_balancing(facts, plan.intent, cluster, plan.previous))
+        earlier = plan.previous.guard if plan.previous else None
+        plan = replace(plan, draft=with_balancing(plan.draft, cluster, earlier, seen))
+        if seen:  # pods then gain a forwarder
+            require_room(cluster, plan)
+        return plan
 
     async def _services(self) -> None:
         """Their addresses go into the servers' configs, so they come first."""
         made = {
             role: resources.service(
-                f"{self._prefix}-{role}", each, self.steps.options(), has_address=self.plan.facts.has_address(role)
+                f"{self._prefix}-{role}",
+                each,
+                self.steps.options(),
+                has_address=self.plan.draft.found.has_address(role),
             )
             for role, each in self.plan.manifests.services.items()
         }
@@ -157,7 +166,10 @@ class Update:
         # A preview makes up a new Service's address. Its id is unknown then.
         found = {role: await value(each.spec.cluster_ips) for role, each in made.items() if await value(each.id)}
         self.addresses_known = len(found) == len(made) and self.steps.cluster is not None
-        self.plan = self.plan.but(**{role: found[role] for role in found if not self.plan.facts.has_address(role)})
+        self.plan = self.plan.with_found(
+            **{role: found[role] for role in found if not self.plan.draft.found.has_address(role)}
+        )
+        await self.steps.on_cluster(lambda cluster: remember_addresses(cluster, self.plan.draft))
         await asyncio.to_thread(lambda: self.plan.manifests)
 
     async def _servers(self) -> list[Manifest]:
@@ -189,7 +201,7 @@ class Update:
             [*rendered.server_admission, *rendered.services.values(), *policies, *configs, *deployments, *budgets],
         )
         for deployment in deployments:
-            with naming_the_kernel():
+            with naming_the_cause():
                 metadata = deployment["metadata"]
                 wait_for_rollout(cluster, metadata["namespace"], metadata["name"], impatient=True)
         if plan.is_new_to_pods:

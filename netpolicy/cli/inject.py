@@ -9,9 +9,9 @@ import typer
 from netpolicy.cli.inputs import load_guard
 from netpolicy.cli.options import Context, GuardFile, Kubeconfig
 from netpolicy.cli.output import note
+from netpolicy.render.layout import some_of
 from netpolicy.render.workloads.documents import ManifestError, edit_documents
 from netpolicy.render.workloads.editing import guard_in_place, name_of
-from netpolicy.render.layout import some_of
 from netpolicy.render.workloads.templates import field, objects_in, pod_specs
 
 
@@ -42,8 +42,8 @@ def inject(
         raise ManifestError("inject reads manifests on standard input, as in: netpolicy inject < agent.yaml")
     raw = sys.stdin.buffer.read()
     deployed = load_guard(guard, namespace, kubeconfig, context or os.environ.get("HELM_KUBECONTEXT"))
-    namespace = deployed.facts.namespace
-    if deployed.facts.removing:
+    namespace = deployed.options.namespace
+    if deployed.options.removing:
         note(f"the guard of namespace {namespace} is being removed, so the manifests pass through unchanged")
         sys.stdout.buffer.write(raw)
         return

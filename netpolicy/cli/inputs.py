@@ -7,9 +7,10 @@ from pathlib import Path
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
 from netpolicy.namespace import Namespace
-from netpolicy.render.workloads.documents import read_documents
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import DEFAULT_NAMESPACE, IMAGE_FILE, NAME, POLICY_FILE, RESOLVER, Manifest
-from netpolicy.render.manifests.pod_config import Deployed, read_pod_files
+from netpolicy.render.manifests.pod_config import read_pod_files
+from netpolicy.render.workloads.documents import read_documents
 from netpolicy.render.workloads.templates import field, objects_in
 
 
@@ -17,7 +18,7 @@ def load_policy(file: Path | None) -> Policy:
     return Policy.load(file) if file else Policy.from_environment()
 
 
-def load_guard(file: Path | None, namespace: str | None, kubeconfig: str | None, context: str | None) -> Deployed:
+def load_guard(file: Path | None, namespace: str | None, kubeconfig: str | None, context: str | None) -> Guard:
     if file:
         with naming(file):
             return _saved_guard(file, namespace)
@@ -26,7 +27,7 @@ def load_guard(file: Path | None, namespace: str | None, kubeconfig: str | None,
     from netpolicy.cluster.deployed import NotDeployed, read_deployed
 
     try:
-        return read_deployed(Cluster(kubeconfig, context), namespace or DEFAULT_NAMESPACE)
+        return read_deployed(Cluster(kubeconfig, context), namespace or DEFAULT_NAMESPACE).guard
     except NotDeployed as error:
         raise GuardError(
             f"{error}. Name the guarded namespace with --namespace, or run `pulumi up` first; "
@@ -34,7 +35,7 @@ def load_guard(file: Path | None, namespace: str | None, kubeconfig: str | None,
         ) from None
 
 
-def _saved_guard(file: Path, namespace: str | None) -> Deployed:
+def _saved_guard(file: Path, namespace: str | None) -> Guard:
     saved = {
         str(field(found, "metadata", "namespace") or namespace or DEFAULT_NAMESPACE): found["data"]
         for found in objects_of(file)
@@ -45,10 +46,10 @@ def _saved_guard(file: Path, namespace: str | None) -> Deployed:
     if namespace not in saved:
         save = f"kubectl get configmap {NAME} -n {namespace} -o yaml"
         raise GuardError(f"it does not hold the guard of namespace {namespace}; save the output of `{save}`")
-    deployed = read_pod_files(saved[namespace], namespace)
-    if not deployed.facts.has_address(RESOLVER):
+    guard = read_pod_files(saved[namespace], namespace).guard
+    if not guard.found.has_address(RESOLVER):
         raise GuardError("its resolver's address is a placeholder; give `netpolicy render` the Services' addresses")
-    return deployed
+    return guard
 
 
 def objects_of(file: Path) -> list[Manifest]:

@@ -21,3 +21,6 @@ GuardFile = Annotated[
     Path | None,
     typer.Option("--guard", metavar="FILE", help=f"The guard's ConfigMap {NAME}, saved. No cluster is then asked."),
 ]
+DenyApiHost = Annotated[
+    bool, typer.Option(help="Count the kubeconfig's server as the control plane. Not for a shared front end.")
+]

@@ -10,9 +10,9 @@ from netpolicy.cli.inputs import load_guard, naming, objects_of
 from netpolicy.cli.options import Context, GuardFile, Json, Kubeconfig
 from netpolicy.cli.output import note, show
 from netpolicy.core.errors import GuardError
+from netpolicy.render.layout import Manifest
 from netpolicy.render.workloads.documents import write_document
 from netpolicy.render.workloads.editing import container_names, guard_in_place, merge_patch
-from netpolicy.render.layout import Manifest
 from netpolicy.render.workloads.templates import WORKLOADS, field, pod_specs
 
 _KINDS = {kind.lower(): kind for kind in WORKLOADS}
@@ -54,7 +54,7 @@ def patch(
     if file and (containers or init_containers):
         raise GuardError("--file gives the containers: leave out --container and --init-container")
     deployed = load_guard(guard, namespace, kubeconfig, context)
-    namespace, metadata = deployed.facts.namespace, {"name": name}
+    namespace, metadata = deployed.options.namespace, {"name": name}
     if file:
         with naming(file):
             original = _in_file(file, kind, name, namespace)

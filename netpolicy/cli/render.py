@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from netpolicy.cli.inputs import load_policy
-from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile
+from netpolicy.cli.options import Context, DenyApiHost, Json, Kubeconfig, PolicyFile
 from netpolicy.cli.output import show
 from netpolicy.core.errors import GuardError
-from netpolicy.render.manifests.files import every_file
 from netpolicy.render.guard import Guard, egress_of, services_for
 from netpolicy.render.layout import CANARY, DEFAULT_NAMESPACE, GATEWAY, RESOLVER, checked_namespace
+from netpolicy.render.manifests.files import every_file
 
 
 def _address_of(role: str) -> Any:
@@ -37,6 +37,7 @@ def render(
             help="Whether the CNI balances Services inside pods' sockets. Default: no, or with --discover as deployed."
         ),
     ] = None,
+    deny_api_host: DenyApiHost = True,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: Json = False,
@@ -57,9 +58,13 @@ def render(
             raise GuardError(f"this way out needs the addresses {', '.join(f'--{role}' for role in needed)}")
         loaded = loaded.model_copy(update=given)
     guard = Guard.for_review(loaded, checked_namespace(namespace), image, direct=direct_egress)
-    guard = Guard(guard.intent, guard.facts.but(owns_namespace=create_namespace, socket_balancing=socket_balancing))
+    guard = guard.with_options(
+        owns_namespace=create_namespace, socket_balancing=socket_balancing, deny_api_host=deny_api_host
+    )
     if discover:
         guard = _as_in_the_cluster(guard, kubeconfig, context)
+    else:
+        guard = guard.with_found(socket_balancing=socket_balancing)
     files = {out / name: text for name, text in every_file(guard).items()}
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,14 +74,13 @@ def render(
 
 def _as_in_the_cluster(guard: Guard, kubeconfig: str | None, context: str | None) -> Guard:
     from netpolicy.cluster.api import Cluster
+    from netpolicy.cluster.carry_over import with_restarts_decided
     from netpolicy.cluster.deployed import find_deployed
+    from netpolicy.cluster.planning import planned_guard
     from netpolicy.cluster.running_pods import running_pods
-    from netpolicy.cluster.planning import found_facts
-    from netpolicy.cluster.carry_over import KEEP_IMAGES, with_restarts_decided
 
-    cluster, namespace = Cluster(kubeconfig, context), guard.facts.namespace
+    cluster, namespace = Cluster(kubeconfig, context), guard.options.namespace
     previous, running = find_deployed(cluster, namespace), running_pods(cluster, namespace)
-    if previous and guard.facts.socket_balancing is None and not previous.facts.balancing_seen:
-        guard = Guard(guard.intent, guard.facts.but(socket_balancing=previous.facts.socket_balancing))
-    facts = found_facts(cluster, guard, previous, running, keep_images=KEEP_IMAGES, inject=True)
-    return with_restarts_decided(Guard(guard.intent, facts), previous, running, lambda: True)
+    if previous and guard.options.socket_balancing is None:
+        guard = guard.with_options(socket_balancing=previous.guard.options.socket_balancing)
+    return with_restarts_decided(planned_guard(cluster, guard, previous, running), previous, running)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from netpolicy.cli.inputs import load_policy
-from netpolicy.cli.options import Context, Json, Kubeconfig, PolicyFile
+from netpolicy.cli.options import Context, DenyApiHost, Json, Kubeconfig, PolicyFile
 from netpolicy.cli.output import show
 from netpolicy.render.layout import DEFAULT_NAMESPACE, checked_namespace
 
@@ -20,9 +20,12 @@ def survey(
     image: Annotated[
         str | None,
         typer.Option(
-            "--image", metavar="IMAGE", help="An image with a shell, such as the guard's, for pods with none."
+            "--image",
+            metavar="IMAGE",
+            help="The guard's image: tried against admission, and a shell for pods with none.",
         ),
     ] = None,
+    deny_api_host: DenyApiHost = True,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: Json = False,
@@ -42,6 +45,6 @@ def survey(
     cluster = Cluster(kubeconfig, context)
     if sys.stderr.isatty():
         print(f"Watching the pods of namespace {namespace} for {seconds} s", file=sys.stderr)
-    report = survey_namespace(cluster, namespace, intent, seconds, image)
+    report = survey_namespace(cluster, namespace, intent, seconds, image, deny_api_host=deny_api_host)
     show(as_json, report.as_json(), *report.as_lines())
     raise typer.Exit(0 if report.ok else 1)

@@ -17,7 +17,7 @@ from netpolicy.core.policy import Policy
 from netpolicy.render.layout import DEFAULT_NAMESPACE
 from netpolicy.verify import CALLBACK_VARIABLE
 from netpolicy.verify.local import verify_namespace
-from netpolicy.verify.report import Verification, Status
+from netpolicy.verify.report import Status, Verification
 
 _COLOURS = {Status.PASS: "green", Status.FAIL: "bold red", Status.SKIP: "yellow"}
 

@@ -1,118 +1,86 @@
-"""Whether the API server has taken up the guard's admission policies. Dry runs tell, so no pod is made."""
+"""Whether the API server has taken up the guard's admission policies, and a team can still create pods."""
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.core.document import PolicyError
+from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.dry_runs import Answer, dry_run, guarded, ordinary_pods, plain_spec
+from netpolicy.cluster.obstacles import explained
 from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import FIREWALL, NAME, POD_SECURITY_LABEL, STAND_IN, Manifest, labels, manifest
-from netpolicy.render.pod.spec import firewall_of, protect, resources, unprivileged
+from netpolicy.render.layout import STAND_IN, Manifest, labels
+from netpolicy.render.pod.spec import firewall_of
 
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 30
 BLIND_SECONDS = 5  # how long to wait where a rule of the cluster's own refuses the dry run, so that it tells nothing
 SETTLE_SECONDS = 1  # for the other replicas of the API server, which reload their policies that often
 
-
-def require_room_for_the_firewall(cluster: Cluster, guard: Guard) -> None:
-    """A cluster may enforce Pod Security where no label says so. The guard labels its own namespace alone."""
-    try:
-        _dry_run(cluster, guard, _guarded(guard), labels(STAND_IN))
-    except ClusterError as error:
-        if "violates PodSecurity" in str(error) and not guard.facts.owns_namespace:
-            raise PolicyError(
-                f"Pod Security refuses the firewall container in namespace {guard.facts.namespace}. The guard's "
-                f"admission rules take its place: kubectl label --overwrite namespace {guard.facts.namespace} "
-                f"{POD_SECURITY_LABEL}=privileged"
-            ) from None
-        require_net_admin(cluster, guard, guard.facts.namespace)
+_NOT_INJECTED = {"labels": labels(STAND_IN)}
 
 
-def require_net_admin(cluster: Cluster, guard: Guard, namespace: str) -> None:
-    """It is the firewall's privileges that a cluster refuses if it admits the same pod without them."""
-    privileged = _guarded(guard)
-    firewall, *others = privileged["initContainers"]
-    harmless = firewall | {"name": "without-privileges", "securityContext": unprivileged()}
+def why_no_new_pod(cluster: Cluster, guard: Guard) -> str:
+    """Empty if an ordinary pod is admitted, and comes back guarded. Without injection it carries the guard itself."""
+    namespace, answers = guard.options.namespace, []
+    for pod in ordinary_pods(cluster, namespace, guard.options.image):
+        spec = pod["spec"] if guard.found.injection else guarded(pod["spec"], guard)
+        answers.append(answer := dry_run(cluster, namespace, spec, pod.get("metadata")))
+        if answer.passes:
+            return "an ordinary pod comes back unguarded" if answer.stored and not firewall_of(answer.stored) else ""
+        if answer.is_ours:
+            break
+    return f"an ordinary pod is refused: {explained(cluster, namespace, answers[-1].refusal)}"
 
-    def refusal(spec: Manifest) -> str:
-        try:
-            cluster.create(manifest("Pod", f"{NAME}-dry-run", namespace, labels(STAND_IN), spec=spec), dry_run=True)
-        except ClusterError as error:
-            return str(error).partition(": ")[2]
-        return ""
 
-    # A new namespace gets its service account, and a new label takes effect, a moment after it is written.
-    deadline = time.monotonic() + BLIND_SECONDS
-    while (reason := refusal(privileged)) and time.monotonic() < deadline:
-        time.sleep(0.25)
-    if reason and not refusal(privileged | {"initContainers": [harmless, *others]}):
-        raise PolicyError(
-            f"this cluster refuses the firewall container in namespace {namespace}; it needs NET_ADMIN as root, "
-            f"so exempt container {FIREWALL} from this rule: {reason}"
-        )
+def wait_for_new_pods(cluster: Cluster, guard: Guard) -> None:
+    _wait(f"namespace {guard.options.namespace} to admit pods", lambda: why_no_new_pod(cluster, guard))
 
 
 def wait_for_validation(cluster: Cluster, guard: Guard) -> None:
     """Injection passes over a stand-in, so this sees the validating policy alone."""
+    options, plain = guard.options, plain_spec(guard.options.image, {})
 
-    def taken_up() -> bool:
-        if bool(_dry_run(cluster, guard, _plain(guard), labels(STAND_IN))) == guard.facts.in_force:
-            return False
-        with suppress(ClusterError):  # ours gave no refusal
-            return bool(_dry_run(cluster, guard, _guarded(guard), labels(STAND_IN)))
-        return True
+    def problem() -> str | None:
+        unguarded = dry_run(cluster, options.namespace, plain, _NOT_INJECTED)
+        if not unguarded.passes and not unguarded.is_ours:
+            return None
+        if unguarded.passes == options.in_force:
+            return unguarded.refusal if unguarded.is_ours else "a pod without the guard is admitted"
+        return _our_refusal(dry_run(cluster, options.namespace, guarded(plain, guard), _NOT_INJECTED))
 
-    _wait(admission_name(guard.facts.namespace, "pods"), taken_up)
+    _wait(f"the API server to take up the admission policy {admission_name(options.namespace, 'pods')}", problem)
 
 
 def wait_for_injection(cluster: Cluster, guard: Guard) -> None:
-    wanted = _additions(_guarded(guard))
+    options, plain = guard.options, plain_spec(guard.options.image, {})
+    wanted = _additions(guarded(plain, guard))
 
-    def taken_up() -> bool:
-        if not (spec := _dry_run(cluster, guard, _plain(guard))):
-            return False
-        return wanted <= _additions(spec) if guard.facts.in_force else not firewall_of(spec)
+    def problem() -> str | None:
+        answer = dry_run(cluster, options.namespace, plain)
+        if not answer.stored:
+            return _our_refusal(answer) or None
+        is_as_planned = wanted <= _additions(answer.stored) if options.in_force else not firewall_of(answer.stored)
+        return "" if is_as_planned else "an ordinary pod does not come back as planned"
 
-    _wait(admission_name(guard.facts.namespace, "injection"), taken_up)
+    _wait(f"the API server to take up the admission policy {admission_name(options.namespace, 'injection')}", problem)
 
 
-def _wait(policy: str, taken_up: Callable[[], bool]) -> None:
-    started, tries = time.monotonic(), 0
+def _our_refusal(answer: Answer) -> str:
+    return f"an ordinary pod is refused: {answer.refusal}" if answer.is_ours else ""
 
-    def seen() -> bool:
-        nonlocal tries
-        tries += 1
-        try:
-            return taken_up()
-        except ClusterError:
-            return time.monotonic() - started > BLIND_SECONDS
 
-    wait_for(f"the API server to take up the admission policy {policy}", seen, PATIENCE_SECONDS)
-    if tries > 1:
+def _wait(what: str, problem: Callable[[], str | None]) -> None:
+    """Until there is no problem. None is a dry run that told nothing."""
+    started, waited = time.monotonic(), False
+    while (found := problem()) != "":
+        seconds = time.monotonic() - started
+        if found is None and seconds > BLIND_SECONDS:
+            return
+        if seconds > PATIENCE_SECONDS:
+            raise ClusterError(f"gave up after {PATIENCE_SECONDS} s waiting for {what}: {found}")
+        time.sleep(0.25)
+        waited = True
+    if waited:
         time.sleep(SETTLE_SECONDS)
-
-
-def _dry_run(cluster: Cluster, guard: Guard, spec: Manifest, marks: dict[str, str] | None = None) -> Manifest | None:
-    """The spec as it would be stored. None if the guard refuses it, and an error if anything else does."""
-    namespace = guard.facts.namespace
-    try:
-        stored: Manifest = cluster.create(manifest("Pod", f"{NAME}-dry-run", namespace, marks, spec=spec), dry_run=True)
-    except ClusterError as error:
-        if f"'{admission_name(namespace, 'pods')}'" in str(error):
-            return None
-        raise
-    return dict(stored["spec"])
-
-
-def _plain(guard: Guard) -> Manifest:
-    limited = {"securityContext": unprivileged(), "resources": resources("10m", "64Mi")}
-    return {"containers": [{"name": "app", "image": guard.facts.image, **limited}]}
-
-
-def _guarded(guard: Guard) -> Manifest:
-    return protect(_plain(guard), guard.policy, guard.facts.image, pull_secrets=guard.facts.pull_secrets)
 
 
 def _additions(spec: Manifest) -> set[tuple[str, ...]]:

@@ -11,10 +11,10 @@ from http import HTTPStatus
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.workloads import has_ended
-from netpolicy.render.guard import Facts
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import MATCHES_NOTHING, NAME, PREDATES_LABEL, Manifest, describe, some_of
-from netpolicy.render.pod.spec import firewall_of
 from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.spec import firewall_of
 from netpolicy.render.workloads.templates import pod_templates
 
 _CONTROLLERS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
@@ -53,14 +53,14 @@ def spare_running_pods(cluster: Cluster, namespace: str) -> None:
                     raise
 
 
-def workloads_at_risk(cluster: Cluster, facts: Facts) -> list[str]:
+def workloads_at_risk(cluster: Cluster, guard: Guard) -> list[str]:
     """Warnings of those whose running pods are spared, and whose next pod admission will refuse."""
     warnings, unguarded = [], []
-    for workload in (each for kind in _CONTROLLERS for each in cluster.list(kind, facts.namespace)):
+    for workload in (each for kind in _CONTROLLERS for each in cluster.list(kind, guard.options.namespace)):
         for template in pod_templates(workload):
             if reasons := refusals(template["spec"], template.get("metadata")):
                 warnings.append(f"new pods of {describe(workload)} will be refused: {some_of(reasons, '; ')}")
-            elif not facts.injection and not firewall_of(template["spec"]):
+            elif not guard.found.injection and not firewall_of(template["spec"]):
                 unguarded.append(describe(workload))
     if unguarded:
         warnings.append(

@@ -9,27 +9,32 @@ from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Network
 from netpolicy.core.table import collapse
-from netpolicy.render.guard import Facts, FoundService
+from netpolicy.render.facts import FoundService
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import some_of
-from netpolicy.render.manifests.pod_config import Deployed
 
 
-def with_balancing(facts: Facts, intent: Policy, cluster: Cluster, previous: Deployed | None) -> Facts:
-    """Unless the operator has told, what an earlier update saw still stands. If none did, it stays unknown."""
-    if previous and facts.socket_balancing is None and (previous.facts.balancing_seen or facts.removing):
-        facts = facts.but(**{key: getattr(previous.facts, key) for key in ("socket_balancing", "balancing_seen")})
-    if not facts.socket_balancing:
-        return facts
-    earlier = (previous.facts.service_targets if previous else None) or {}
+def with_balancing(guard: Guard, cluster: Cluster, previous: Guard | None, seen: bool | None = None) -> Guard:
+    """By the operator's word, else by what a pod has `seen` now or in an earlier update. It may stay unknown."""
+    options = guard.options
+    if options.socket_balancing is not None:
+        guard = guard.with_found(socket_balancing=options.socket_balancing)
+    elif seen is not None:
+        guard = guard.with_found(socket_balancing=seen, balancing_seen=True)
+    elif previous and (previous.found.balancing_seen or options.removing):
+        guard = guard.with_found(**previous.found.model_dump(include={"socket_balancing", "balancing_seen"}))
+    if not guard.found.socket_balancing:
+        return guard
+    earlier = (previous.found.service_targets if previous else None) or {}
     targets = {
-        name: earlier.get(name, ()) if facts.removing else _targets(cluster, name, service, earlier.get(name, ()))
-        for name, service in (facts.dependencies or {}).items()
+        name: earlier.get(name, ()) if options.removing else _targets(cluster, name, service, earlier.get(name, ()))
+        for name, service in (guard.found.dependencies or {}).items()
     }
-    return facts.but(pod_cidrs=collapse(_pod_ranges(cluster, intent)), service_targets=targets or None)
+    return guard.with_found(pod_cidrs=collapse(_pod_ranges(cluster, guard.intent)), service_targets=targets or None)
 
 
-def warnings_on_ranges(facts: Facts, intent: Policy) -> Iterator[str]:
-    if undeclared := some_of(str(cidr) for cidr in facts.pod_cidrs or () if not intent.table.covers(cidr)):
+def warnings_on_ranges(guard: Guard) -> Iterator[str]:
+    if undeclared := some_of(str(cidr) for cidr in guard.found.pod_cidrs or () if not guard.intent.table.covers(cidr)):
         yield (
             f"put the cluster's whole pod range in cluster_cidrs: the firewall knows only {undeclared}, "
             "so running pods would not reach a server on a new node"

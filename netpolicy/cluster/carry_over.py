@@ -1,30 +1,36 @@
-"""What an update inherits from the guard that it replaces.
+"""What an update carries over from the guard that it replaces.
 
 A pod loads its firewall once, and a patched workload names one image. So a new guard keeps admitting earlier images,
 keeps an earlier way out or exception open while pods depend on it, and has pods replaced only if their firewall no
 longer does what the new one would. This file decides all that, and does no I/O.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from netpolicy.cluster.running_pods import RunningPods
 from netpolicy.core.document import PolicyError
 from netpolicy.core.fields import distinct
 from netpolicy.core.policy import Policy
-from netpolicy.core.version import UNRECORDED_VERSION, VERSION
+from netpolicy.render.facts import EgressPath, Options
+from netpolicy.render.guard import Guard
 from netpolicy.render.layers.balancing import BalancedPolicy
-from netpolicy.render.guard import EgressPath, Guard
+from netpolicy.render.layers.nftables import RULES_REVISION, executor_rules
 from netpolicy.render.layout import Manifest, some_of
 from netpolicy.render.manifests.networkpolicy import openings
-from netpolicy.render.layers.nftables import executor_rules
-from netpolicy.render.pod.spec import checksum
 from netpolicy.render.manifests.pod_config import Deployed
+from netpolicy.render.pod.registries import can_be_listed
+from netpolicy.render.pod.spec import checksum
 
-KEEP_IMAGES = 10
 
-# Given the same openings, the executors' firewalls of these versions allow the same packets.
-_SAME_FIREWALL = (UNRECORDED_VERSION, VERSION)
-_JUDGED_BY_THE_CLIENT = ("partners", "deny_cidrs", "deny_domains", "nat64_prefixes")
+def admitted_registries(options: Options, previous: Guard | None, running: RunningPods) -> tuple[str, ...]:
+    """Those that were asked for, and those that workloads used before admission came to judge them, while they do.
+
+    A workload that was made since adds none, or whoever deploys could open a registry by waiting for an update.
+    """
+    in_use = set(filter(can_be_listed, running.registries))
+    if previous and previous.options.in_force and previous.carried.registries is not None:
+        in_use &= set(previous.carried.registries)
+    return tuple(sorted({*options.image_registries, *in_use}))
 
 
 def earlier_images(image: str, admitted: Sequence[str], running: RunningPods, keep: int) -> tuple[str, ...]:
@@ -45,35 +51,29 @@ def earlier_paths(path: EgressPath, previous: Deployed | None, running: RunningP
     if not previous or not running.rules:
         return ()
     behind = running.rules - previous.current_checksums
-    in_use = (previous.guard.path, *(previous.facts.earlier_paths if behind else ()))
+    in_use = (previous.guard.path, *(previous.guard.carried.earlier_paths if behind else ()))
     return tuple(each for each in in_use if each != path)
 
 
-def with_restarts_decided(
-    guard: Guard, previous: Deployed | None, running: RunningPods, clients_follow: Callable[[], bool]
-) -> Guard:
-    """`clients_follow` tells whether the running clients notice a changed policy file. It is asked only if needed."""
+def with_restarts_decided(guard: Guard, previous: Deployed | None, running: RunningPods) -> Guard:
     rules = checksum(executor_rules(guard.firewall_policy))
     equivalent: set[str] = set()
     mark = checksum(rules + guard.policy.digest)[:12]
     if previous and _firewall_still_serves(previous, guard):
-        earlier = checksum(previous.rules)
-        equivalent = {earlier, *(each for each in previous.facts.equivalent_rules if each in running.rules)} - {rules}
-        same_verdicts = all(
-            getattr(previous.policy, key) == getattr(guard.policy, key) for key in _JUDGED_BY_THE_CLIENT
-        )
-        if same_verdicts or clients_follow():
-            mark = previous.facts.restart_mark or earlier[:12]  # the second is the mark of the unrecorded version
+        carried = previous.guard.carried
+        equivalent = {checksum(previous.rules), *(each for each in carried.equivalent_rules if each in running.rules)}
+        mark = carried.restart_mark
     kept = _earlier_openings(guard, previous, running) if previous else None
-    facts = guard.facts.but(equivalent_rules=sorted(equivalent), restart_mark=mark, earlier_openings=kept or None)
-    return Guard(guard.intent, facts)
+    return guard.with_carried(
+        equivalent_rules=sorted(equivalent - {rules}), restart_mark=mark, earlier_openings=kept or None
+    )
 
 
 def _earlier_openings(guard: Guard, previous: Deployed, running: RunningPods) -> dict[str, list[Manifest]]:
     """Where an exception led before it changed, for as long as pods know no better. One that is removed is closed."""
     earlier: list[tuple[str, list[Manifest]]] = []
     if running.rules - previous.current_checksums:
-        earlier += (previous.facts.earlier_openings or {}).items()
+        earlier += (previous.guard.carried.earlier_openings or {}).items()
     if running.rules and _firewall_openings(previous.guard.firewall_policy) != _firewall_openings(
         guard.firewall_policy
     ):
@@ -92,10 +92,8 @@ def _firewall_still_serves(previous: Deployed, guard: Guard) -> bool:
     """Whether it opens what the new one would, and refuses nothing that the new policy allows."""
     old = previous.guard.intent
     refused = [*old.cluster_cidrs, *old.control_plane_cidrs]
-    if previous.facts.version == UNRECORDED_VERSION or previous.facts.equivalent_rules:
-        refused += old.deny_cidrs  # pods of that version list these too
     return (
-        previous.facts.version in _SAME_FIREWALL
+        previous.rules_revision == RULES_REVISION
         and _firewall_openings(previous.guard.firewall_policy) == _firewall_openings(guard.firewall_policy)
         and all(map(guard.policy.table.covers, refused))
     )

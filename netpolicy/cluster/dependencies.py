@@ -13,35 +13,35 @@ from netpolicy.core.peers import NEVER_OPENED
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.table import collapse
-from netpolicy.render.guard import CLUSTER_DOMAIN, Facts, FoundService, Guard, ServicePort, is_private
+from netpolicy.render.facts import FoundService, ServicePort
+from netpolicy.render.guard import CLUSTER_DOMAIN, Guard, is_private
 from netpolicy.render.layout import Manifest
-from netpolicy.render.manifests.pod_config import Deployed
 
 _DNS_NAMESPACE = "kube-system"
 
 
-def with_dependencies(facts: Facts, intent: Policy, cluster: Cluster, previous: Deployed | None) -> Facts:
-    facts = facts.but(offline=False)
-    if facts.removing:  # guarded pods keep what they have, and a Service that is gone must not stand in the way
+def with_dependencies(guard: Guard, cluster: Cluster, previous: Guard | None = None) -> Guard:
+    intent, guard = guard.intent, guard.with_found(offline=False)
+    if guard.options.removing:  # guarded pods keep what they have, and a Service that is gone must not stand in the way
         kept = ("dependencies", "cluster_dns", "cluster_domain")
-        return facts.but(**{key: getattr(previous.facts, key) for key in kept}) if previous else facts
+        return guard.with_found(**{key: getattr(previous.found, key) for key in kept}) if previous else guard
     names = sorted({peer.service for peer in intent.service_exceptions})
     try:
         dns = _cluster_dns(cluster, intent) if intent.moving_exceptions else None
-        guard = Guard(intent, facts.but(cluster_domain=_cluster_domain(cluster) if names or dns else None))
-        found = {name: _dependency(cluster, name, guard) for name in names}
-        return guard.facts.but(dependencies=found or None, cluster_dns=dns)
+        guard = guard.with_found(cluster_domain=_cluster_domain(cluster) if names or dns else None)
+        services = {name: _dependency(cluster, name, guard) for name in names}
+        return guard.with_found(dependencies=services or None, cluster_dns=dns)
     except PolicyError as error:
         raise PolicyError(f"exceptions: {error}") from None
 
 
-def stale_dependencies(cluster: Cluster, deployed: Deployed) -> list[str]:
+def stale_dependencies(cluster: Cluster, deployed: Guard) -> list[str]:
     """A line for each Service that is no longer as it was when the guard was deployed."""
-    return [] if deployed.facts.removing else list(_stale(cluster, deployed.guard))
+    return [] if deployed.options.removing else list(_stale(cluster, deployed))
 
 
 def _stale(cluster: Cluster, guard: Guard) -> Iterator[str]:
-    for name, recorded in (guard.facts.dependencies or {}).items():
+    for name, recorded in (guard.found.dependencies or {}).items():
         try:
             found = _dependency(cluster, name, guard)
         except PolicyError as error:
@@ -50,9 +50,9 @@ def _stale(cluster: Cluster, guard: Guard) -> Iterator[str]:
         moved = found.addresses != recorded.addresses or _numbers(found) != _numbers(recorded)
         if change := _change(recorded, found):
             yield f"Service {name} {change}: run pulumi up{', then restart the pods' if moved else ''}"
-    if guard.facts.cluster_dns:
+    if guard.found.cluster_dns:
         dns = next(_dns_services(cluster), None)
-        if change := _change(guard.facts.cluster_dns, dns) if dns else "is gone":
+        if change := _change(guard.found.cluster_dns, dns) if dns else "is gone":
             yield f"the cluster's DNS {change}: run pulumi up"
 
 
@@ -127,7 +127,7 @@ def _require_ordinary(cluster: Cluster, service: Manifest, guard: Guard, slices:
     told = [each.get("port") for part in slices for each in part.get("ports") or ()]
     listed = [each.get(key) for each in spec.get("ports") or () for key in ("targetPort", "port")]
     port = next((each for each in (*told, *listed) if isinstance(each, int) and each not in NEVER_OPENED), "ITS PORT")
-    host = f"{metadata['name']}.{metadata['namespace']}.svc.{guard.facts.cluster_domain}"
+    host = f"{metadata['name']}.{metadata['namespace']}.svc.{guard.found.cluster_domain}"
     entry = json.dumps({"host": host, "port": port, **where, "reason": "..."})
     raise PolicyError(f"{title} {kind}; write instead, with host as the application spells it: {entry}")
 

@@ -34,7 +34,7 @@ def find_deployed(cluster: Cluster, namespace: str) -> Deployed | None:
 def find_admitted_images(cluster: Cluster, namespace: str, deployed: Deployed | None) -> Sequence[str]:
     """The latest first. Should the ConfigMap have been deleted, admission still knows them."""
     if deployed:
-        return deployed.facts.images
+        return deployed.guard.images
     policy = cluster.get("ValidatingAdmissionPolicy", admission_name(namespace, "pods"))
     return admitted_images(policy) if policy else ()
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, loaded_rules
-from netpolicy.render.layout import STAND_IN, Manifest, has_role
-from netpolicy.render.pod.spec import DIGEST_VARIABLE, firewall_of
+from netpolicy.render.layout import NO_EGRESS_LABEL, STAND_IN, Manifest, has_role
 from netpolicy.render.pod.registries import registries_in
+from netpolicy.render.pod.spec import firewall_of
 from netpolicy.render.workloads.templates import pod_specs
 
 _WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job")
@@ -18,10 +18,10 @@ class RunningPods:
     """By the guard's image: the workloads that name it, then the pods that run it."""
     rules: set[str | None] = field(default_factory=set)
     """The checksums of the rules that pods have loaded. None stands for a pod that is about to load some."""
-    restartable: dict[tuple[str, ...], Manifest] = field(default_factory=dict)
-    """One ready pod of `EgressGuard.protect()` for each set of the application's images."""
     registries: set[str] = field(default_factory=set)
     """Those that images name by address."""
+    has_guarded_workloads: bool = False
+    """Whether a workload's template carries the guard."""
 
 
 def running_pods(cluster: Cluster, namespace: str, *, workloads: bool = True) -> RunningPods:
@@ -31,23 +31,25 @@ def running_pods(cluster: Cluster, namespace: str, *, workloads: bool = True) ->
             [spec] = pod_specs(workload)
             found.registries |= registries_in(spec)
             if (firewall := firewall_of(spec)) and not _has_finished(workload):
+                found.has_guarded_workloads = True
                 found.users.setdefault(firewall["image"], []).append(f"{kind} {workload['metadata']['name']}")
     for pod in cluster.list("Pod", namespace):  # one that is shutting down still sends its last events
         found.registries |= registries_in(pod["spec"])
         if (firewall := firewall_of(pod["spec"])) and not has_ended(pod) and not is_stand_in(pod):
             found.users.setdefault(firewall["image"], []).append(f"pod {pod['metadata']['name']}")
             found.rules.add(loaded_rules(pod))
-            serving = is_ready(pod) and "deletionTimestamp" not in pod["metadata"]
-            if serving and any(variable["name"] == DIGEST_VARIABLE for variable in firewall.get("env", [])):
-                found.restartable[tuple(container["image"] for container in pod["spec"]["containers"])] = pod
     return found
 
 
 def newest_ready(cluster: Cluster, namespace: str) -> Manifest | None:
-    """Among the guarded ones."""
+    """Among the guarded ones that may get out."""
     guarded = (pod for pod in live_pods(cluster, namespace) if firewall_of(pod["spec"]) and not is_stand_in(pod))
-    ready = filter(is_ready, guarded)
+    ready = (pod for pod in guarded if is_ready(pod) and has_egress(pod))
     return max(ready, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+
+
+def has_egress(pod: Manifest) -> bool:
+    return NO_EGRESS_LABEL not in pod["metadata"].get("labels", {})
 
 
 def is_stand_in(pod: Manifest) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.render.layout import FIREWALL, Manifest, describe
+from netpolicy.render.text import printable
 
 _STATUS_LISTS = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
 _STUCK = ("CrashLoopBackOff", "CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
@@ -36,14 +37,20 @@ def loaded_rules(pod: Manifest) -> str | None:
     return ended.get("message", "").partition(" ")[0] if ended.get("exitCode") == 0 else None
 
 
+def last_words(state: Manifest) -> str:
+    """What a container that failed left in its termination message."""
+    return printable(" ".join(state.get("terminated", {}).get("message", "").split())[:300])
+
+
 def why_stuck(pod: Manifest) -> str | None:
     """What keeps a pod from becoming ready, if waiting will hardly cure it."""
     for status in () if is_ready(pod) else _statuses(pod):
         where = f"container {status['name']} of pod {pod['metadata']['name']}"
+        words = last_words(status.get("lastState", {}))
         if (waiting := status.get("state", {}).get("waiting", {})).get("reason") in _STUCK:
-            return f"{where}: {waiting['reason']}: {waiting.get('message', '')}"
+            return f"{where}: {waiting['reason']}: {words or waiting.get('message', '')}"
         if status.get("restartCount") and not status.get("ready"):
-            return f"{where} was restarted, and is not ready; `kubectl logs --previous` gives the reason"
+            return f"{where} was restarted, and is not ready: {words or 'see `kubectl logs --previous`'}"
     return None
 
 

@@ -124,12 +124,6 @@ class Policy(Section):
     def moving_exceptions(self) -> list[MovingDependency]:
         return [peer for peer in self.exceptions if isinstance(peer, MovingDependency)]
 
-    @cached_property
-    def as_clients_read_it(self) -> Self:
-        """Released clients know only the exceptions that have an address, and refuse a file with any other."""
-        fixed = tuple(self.fixed_exceptions)
-        return self if fixed == self.exceptions else self.model_copy(update={"exceptions": fixed})
-
     @property
     def egress(self) -> Egress:
         return "gateway" if self.gateway else "proxy" if self.proxy else "direct"

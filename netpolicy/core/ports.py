@@ -14,7 +14,8 @@ GATEWAY_METRICS = 8405
 RARE = {DNS: 61253, GATEWAY_PINNED: 61243, GATEWAY_SNI: 61244}
 FORWARDER = 61245  # on the loopback of a pod under such a CNI
 
-# Verification. All of these lie above Linux's ephemeral ports, so no ordinary socket gets one.
+# Verification. All of these lie above Linux's usual ephemeral ports.
+PROBE_PRIORITY = 5  # of a probe's socket, since a pod may widen those. No IP_TOS gives it, and it takes no privilege
 PROBE_SOURCES = range(61000, 61100)  # judged like any other packet, then stopped whatever the verdict
 CANARY_SOURCES = range(61100, 61200)  # may reach the canary pod
 SAFETY_CHECK = 61200  # on loopback: shows that probes are being stopped

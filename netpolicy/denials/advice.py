@@ -1,6 +1,7 @@
 """What would allow a denied call, or why nothing can."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,15 +37,11 @@ _BY_REASON: dict[str, str] = {
     EGRESS_DENIED: "A server refused what the client allowed. Unless the policy has just changed, run "
     "`netpolicy verify`.",
     REFUSED_NAME: "It is outside partners and egress_hosts, or in deny_domains. The log leaves out a name that may "
-    "be a callback's, or that was asked with EDNS.",
+    "be a callback's.",
     UNLOGGED: "In so many seconds the pod asked for more refused names than the resolver logs.",
     NO_HOSTNAME: f"{_NEVER}: the gateway needs a hostname in the TLS handshake. Use a name, not an address.",
     POD_LIMIT: "The pod is over its limit at the gateway. Reuse connections, or raise servers.connections_per_pod.",
 }
-_FIREWALL = (
-    "The firewall tells only how many since the pod started. It refuses all but HTTPS to public hosts, and so also a "
-    "name that has a forbidden address. Another TCP port needs an exception."
-)
 
 
 class Advice(NamedTuple):
@@ -60,8 +57,6 @@ class Adviser:
         self._cluster, self._guard, self._policy = cluster, guard, guard.intent
 
     def on(self, denied: Denied) -> Advice:
-        if denied.layer is Layer.NFTABLES:
-            return Advice(_FIREWALL)
         if denied.host and (denied.layer is Layer.RESOLVER or denied.reason == Category.NOT_PARTNER):
             return self._on_name(denied.host, denied.layer)
         if denied.reason == Category.NOT_PARTNER and not denied.is_callback:
@@ -94,7 +89,7 @@ class Adviser:
         resolves_now = layer is Layer.RESOLVER and partners.resolves(host)
         if partners.is_egress_host(host) or not partners.restricts or resolves_now:
             return Advice(_ALLOWED_NOW)
-        if self._guard.facts.egress == "direct":
+        if self._guard.options.egress == "direct":
             return Advice("Direct egress goes by addresses alone. Add it to partners, with its cidrs.")
         return Advice("This opens it to the pod on port 443, and to no callback:", {"egress_hosts": [host]})
 
@@ -102,14 +97,14 @@ class Adviser:
         """The entry gets the checks that `pulumi up` would give it."""
         add = {"exceptions": [{"service": service, "reason": "SAY WHY"}]}
         try:
-            with_dependencies(self._guard.facts, Policy.parse(add), self._cluster, None)
+            with_dependencies(replace(self._guard, intent=Policy.parse(add)), self._cluster)
         except (PolicyError, ClusterError) as error:
             return Advice(f"It is the Service {service}: {str(error).partition(': ')[2]}")
         return Advice("This opens the Service to the pod, and to no callback:", add)
 
     def _service_called(self, host: str) -> str | None:
         name, namespace, kind, *_ = [*host.split("."), "", ""]
-        service = f"{namespace or self._guard.facts.namespace}/{name}"
+        service = f"{namespace or self._guard.options.namespace}/{name}"
         return service if kind in ("", "svc") and service in self._services else None
 
     @cached_property

@@ -9,11 +9,8 @@ from threading import Lock
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.cluster.workloads import has_ended, loaded_rules
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
-from netpolicy.core.version import UNRECORDED_VERSION
-from netpolicy.denials import firewall
 from netpolicy.denials.advice import Adviser
 from netpolicy.denials.lines import Denied, from_client, from_gateway, from_resolver
 from netpolicy.denials.logs import Logs
@@ -43,21 +40,21 @@ def recent_denials(cluster: Cluster, logs: Logs, namespace: str, seconds: int, o
     reading = _Reading(cluster, logs, deployed, Owners([*pods, *servers]), seconds, {_name(pod) for pod in chosen})
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         jobs = []
-        for role in [RESOLVER, GATEWAY] if deployed.facts.egress == "gateway" else [RESOLVER]:
+        for role in [RESOLVER, GATEWAY] if deployed.guard.options.egress == "gateway" else [RESOLVER]:
             replicas = [pod for pod in servers if has_role(pod, role)]
             jobs += [threads.submit(reading.server, pod, role) for pod in replicas]
             if not replicas:
                 reading.missed(role, "it has no pod")
-            elif deployed.facts.version == UNRECORDED_VERSION:
-                reading.missed(role, f"version {UNRECORDED_VERSION} does not log who was denied; run `pulumi up`")
         jobs += [threads.submit(reading.executor, pod) for pod in chosen]
         for job in jobs:
             job.result()
 
     rows = [row for row in reading.rows() if only in (None, row.pod)]
-    rows.sort(key=lambda row: (row.last is None, row.last or "", row.destination), reverse=True)
+    rows.sort(key=lambda row: (row.last, row.destination), reverse=True)
     rows.sort(key=lambda row: (row.pod is None, row.pod or row.pod_address or ""))
-    return Denials(namespace, seconds, rows, {cause: sorted(names) for cause, names in sorted(reading.not_read.items())})
+    return Denials(
+        namespace, seconds, rows, {cause: sorted(names) for cause, names in sorted(reading.not_read.items())}
+    )
 
 
 @dataclass
@@ -71,17 +68,17 @@ class _Reading:
     seconds: int
     executors: set[str]
     not_read: dict[str, set[str]] = field(default_factory=dict)
-    _seen: dict[tuple[str | Address, Denied], tuple[int, datetime | None]] = field(default_factory=dict)
+    _seen: dict[tuple[str | Address, Denied], tuple[int, datetime]] = field(default_factory=dict)
     _lookup_times: dict[tuple[str | Address, Denied], list[datetime]] = field(default_factory=dict)
     _lock: Lock = field(default_factory=Lock)
 
     def server(self, pod: Manifest, role: str) -> None:
         for time, line in self._lines(pod, role, needed=True):
-            if found := _READERS[role](line, self.deployed.policy):
+            if found := _READERS[role](line, self.deployed.guard.policy):
                 source, denied = found
                 if owner := self.owners.at(source, time):
                     if (
-                        owner["metadata"]["namespace"] == self.deployed.facts.namespace
+                        owner["metadata"]["namespace"] == self.deployed.guard.options.namespace
                         and _name(owner) in self.executors
                     ):
                         self._count(_name(owner), denied, time)
@@ -93,13 +90,6 @@ class _Reading:
             for time, line in self._lines(pod, container["name"]):
                 if denied := from_client(line):
                     self._count(_name(pod), denied, time)
-        if has_ended(pod) or not loaded_rules(pod):
-            return
-        with self._noting_failure(pod, "the firewall"):
-            if count := firewall.refusals(self.cluster, pod):
-                self._count(_name(pod), Denied(Layer.NFTABLES, "refused"), None, count)
-            elif not firewall.surely_counts(pod, self.deployed.rules):
-                raise ClusterError("its rules are older, and may count nothing until the pod is replaced")
 
     def missed(self, name: str, cause: str) -> None:
         with self._lock:
@@ -118,16 +108,16 @@ class _Reading:
                 callback=denied.is_callback,
                 reason=denied.reason,
                 count=_count_lookups(self._lookup_times[who, denied]) if denied.layer is Layer.RESOLVER else count,
-                last=f"{last.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if last else None,
+                last=f"{last.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}",
                 advice=advice[denied].words,
                 add_to_policy=advice[denied].add,
             )
 
-    def _count(self, who: str | Address, denied: Denied, time: datetime | None, more: int = 1) -> None:
+    def _count(self, who: str | Address, denied: Denied, time: datetime) -> None:
         with self._lock:
             count, last = self._seen.get((who, denied), (0, time))
-            self._seen[who, denied] = count + more, max(filter(None, (last, time)), default=None)
-            if time and denied.layer is Layer.RESOLVER:
+            self._seen[who, denied] = count + 1, max(last, time)
+            if denied.layer is Layer.RESOLVER:
                 self._lookup_times.setdefault((who, denied), []).append(time)
 
     def _lines(self, pod: Manifest, container: str, needed: bool = False) -> Iterator[tuple[datetime, str]]:
@@ -135,11 +125,11 @@ class _Reading:
         status: Manifest = next((s for s in pod["status"].get("containerStatuses", ()) if s["name"] == container), {})
         runs = {False: status.get("state", {}), True: status.get("lastState", {})}
         for previous in (previous for previous, state in runs.items() if state.keys() & {"running", "terminated"}):
-            with self._noting_failure(pod, "the log", needed):
+            with self._noting_failure(pod, needed):
                 yield from self.logs.read(pod, container, self.seconds, previous)
 
     @contextmanager
-    def _noting_failure(self, pod: Manifest, what: str, needed: bool = False) -> Iterator[None]:
+    def _noting_failure(self, pod: Manifest, needed: bool) -> Iterator[None]:
         """One pod's trouble spoils no other's answer. Without the right to read the servers there is none to give."""
         try:
             yield
@@ -147,7 +137,7 @@ class _Reading:
             if needed and error.status in (401, 403):
                 raise ClusterError(f"cannot read the servers' logs: {error}") from None
             cause = str(error).replace(f' "{_name(pod)}"', "").replace(f" in pod {_name(pod)}:", ":")  # alike for all
-            self.missed(_name(pod), f"{what}: {cause}")
+            self.missed(_name(pod), f"the log: {cause}")
 
 
 def _count_lookups(times: list[datetime]) -> int:

@@ -11,7 +11,7 @@ from netpolicy.render.text import printable
 ROWS_A_POD = 20
 BLIND_SPOTS = (
     "a callback's host, which nothing logs",
-    "where a firewall's refusals went, and what a NetworkPolicy or your own proxy denied",
+    "what a firewall, a NetworkPolicy or your own proxy refused: any port but 443 needs an exception",
     "lookups that were answered with 0.0.0.0 or ::, because the name has a forbidden address",
     "the logs of deleted pods, such as the servers before their last rollout, and lines that a node has rotated away",
 )
@@ -29,7 +29,7 @@ class Row:
     callback: bool
     reason: str
     count: int
-    last: str | None
+    last: str
     advice: str
     add_to_policy: Manifest | None
 
@@ -40,8 +40,7 @@ class Row:
         return self.host or self.address or "destination unknown"
 
     def as_lines(self) -> Iterator[str]:
-        last = f", last at {self.last}" if self.last else ""
-        yield f"  {self.layer:<8}  {self.destination}  {self.reason}  ({self.count:,}{last})"
+        yield f"  {self.layer:<8}  {self.destination}  {self.reason}  ({self.count:,}, last at {self.last})"
         yield f"            {self.advice}"
         for key, entries in (self.add_to_policy or {}).items():
             yield f"              {key}: {json.dumps(entries)}"  # JSON means the same to every YAML reader

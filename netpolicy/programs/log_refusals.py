@@ -4,8 +4,7 @@ This file is copied into the resolver's ConfigMap, and runs on a Python that has
 
 A callback's hostname must reach no log (A9). The client refuses most such names before it asks, but not while its
 policy is older than the resolver's. So the client's questions have to be told from all others. It asks in capitals.
-Earlier releases ask with EDNS, which the C libraries do not, and which shows in the size of the reply. A name that was
-asked in either way is left out, unless it is one that no client looks up under any policy.
+A name that was asked so is left out, unless it is one that no client looks up under any policy.
 
 Invariant: no line about a reply is passed on as it is.
 """
@@ -47,7 +46,7 @@ def _refusal(reply: re.Match[str], never_a_callback: frozenset[str]) -> str | No
     extra = int(reply["size"]) - len(name) - _AROUND_A_NAME
     if reply["code"] == "NXDOMAIN" and extra not in (0, _EDNS_RECORD):
         return None  # an upstream's, with its zone's SOA record
-    may_be_the_clients = extra != 0 or name == name.upper()
+    may_be_the_clients = name == name.upper()
     is_internal = "." not in name or name.rpartition(".")[2].lower() in never_a_callback
     return f"denial={reply['code'].lower()} host={'-' if may_be_the_clients and not is_internal else name}"
 

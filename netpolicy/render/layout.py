@@ -1,5 +1,6 @@
 """What things are called in a cluster. Deployment and verification both go by these names."""
 
+import math
 import re
 from collections.abc import Iterable
 from itertools import islice
@@ -28,11 +29,17 @@ POD_SECURITY_LABEL = "pod-security.kubernetes.io/enforce"
 PRIVILEGED = {POD_SECURITY_LABEL: "privileged"}
 MATCHES_NOTHING = {f"{NAME}/being-removed": "no-object-has-this-label"}
 PREDATES_LABEL = f"{NAME}/predates-the-guard"  # on the pods that ran before the guard came, until they are replaced
+NO_EGRESS = f"{NAME}-no-egress"  # the NetworkPolicy of the pods that have this label, with any value:
+NO_EGRESS_LABEL = f"{NAME}/no-egress"
 
 MAX_OBJECT_BYTES = 1024 * 1024  # Kubernetes' limit for a ConfigMap, and what etcd takes with room to spare
 
+_UNITS = {prefix.strip(): 1000.0**power for power, prefix in enumerate("num kMGTPE", -3)}
+_UNITS |= {f"{prefix}i": 1024.0**power for power, prefix in enumerate("KMGTPE", 1)}
+
 API_VERSIONS = {
     **dict.fromkeys(("ConfigMap", "Namespace", "Node", "Pod", "Secret", "Service", "ServiceAccount"), "v1"),
+    **dict.fromkeys(("LimitRange", "ResourceQuota"), "v1"),
     **dict.fromkeys(("DaemonSet", "Deployment", "ReplicaSet", "StatefulSet"), "apps/v1"),
     **dict.fromkeys(("CronJob", "Job"), "batch/v1"),
     **dict.fromkeys(("NetworkPolicy", "ServiceCIDR"), "networking.k8s.io/v1"),
@@ -71,6 +78,12 @@ def manifest(
 ) -> Manifest:
     metadata = {key: value for key, value in {"name": name, "namespace": namespace, "labels": labels}.items() if value}
     return {"apiVersion": API_VERSIONS[kind], "kind": kind, "metadata": metadata, **body}
+
+
+def amount(quantity: object) -> float:
+    """Of a Kubernetes quantity, such as 250m or 64Mi. NaN for what is none, which the API server will refuse."""
+    parts = re.fullmatch(rf"(\+?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)({'|'.join(_UNITS)})", str(quantity))
+    return round(float(parts[1]) * _UNITS[parts[2]], 9) if parts else math.nan
 
 
 def describe(found: Manifest) -> str:

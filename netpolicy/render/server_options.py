@@ -1,5 +1,7 @@
 """How many of the resolver's and the gateway's pods run, where, with what resources, and within what limits."""
 
+import math
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -7,14 +9,15 @@ from pydantic import BeforeValidator, Field, model_validator
 from netpolicy.core.document import Section
 from netpolicy.core.fields import KubernetesName
 from netpolicy.render.layers.capacity import QUERIES_PER_SECOND, Capacity, fitted
-from netpolicy.render.layout import Manifest
+from netpolicy.render.layout import Manifest, amount
+
+CPU_LIMIT = "2"  # of a server, unless told otherwise
+_MOST_THREADS = 64  # of one HAProxy thread group
 
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
 Text = Annotated[str, BeforeValidator(lambda it: str(it).lower() if isinstance(it, int | float) else it)]
 """YAML reads `cpu: 2` as a number and `spot: true` as a boolean."""
 Quantity = Annotated[Text, Field(pattern=r"^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$")]
-
-_UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
 
 class Resources(Section):
@@ -56,6 +59,9 @@ class ServerOptions(Section):
     queries_per_second: Annotated[int, Field(ge=100, le=1_000_000)] = QUERIES_PER_SECOND
     """From one address to one replica of the resolver."""
 
+    drain_seconds: Annotated[int, Field(ge=0, le=86_400)] = 900
+    """How long a gateway pod that is being replaced waits for its open connections to end."""
+
     @model_validator(mode="after")
     def _limits_fit(self) -> Self:
         _ = self.capacity
@@ -63,20 +69,17 @@ class ServerOptions(Section):
 
     @property
     def capacity(self) -> Capacity:
-        memory = _bytes(self.resources.memory) if self.resources.memory else None
-        return fitted(memory, self.connections_per_pod, self.connections, self.queries_per_second)
+        memory = int(amount(self.resources.memory)) if self.resources.memory else None
+        cpu = self.resources.limits.get("cpu") or max(self.resources.requests.get("cpu", "0"), CPU_LIMIT, key=amount)
+        capacity = fitted(memory, self.connections_per_pod, self.connections, self.queries_per_second)
+        return replace(capacity, threads=min(max(math.ceil(amount(cpu)), 1), _MOST_THREADS))
 
     @property
     def placement(self) -> Manifest:
         """The fields of a pod spec."""
         fields = {
             "tolerations": [each.model_dump(exclude_none=True) for each in self.tolerations],
-            "nodeSelector": self.node_selector,
+            "nodeSelector": {"kubernetes.io/os": "linux", **self.node_selector},
             "priorityClassName": self.priority_class,
         }
         return {key: value for key, value in fields.items() if value}
-
-
-def _bytes(quantity: str) -> int:
-    number = quantity.rstrip("mkKMGTi")
-    return int(float(number) * _UNITS[quantity.removeprefix(number)])

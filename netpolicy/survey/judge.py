@@ -1,6 +1,7 @@
 """Whether the guard would deny a flow, and the exception that opens it or what to do instead."""
 
 import re
+from dataclasses import replace
 from ipaddress import ip_address, ip_network
 
 from netpolicy.cluster.api import Cluster
@@ -45,7 +46,7 @@ class Judge:
     def denial(self, flow: Flow) -> Denial | None:
         """None if the policy lets it through."""
         service = self._directory.service_at.get(flow.address)
-        if service and service.namespace == servers_namespace(self._guard.facts.namespace):
+        if service and service.namespace == servers_namespace(self._guard.options.namespace):
             return None
         if rule := self._policy.never_opened(flow.address):
             advice = _INSTEAD.get(rule.category, "These addresses stay closed. Put a Service in front of it.")
@@ -147,7 +148,7 @@ class Judge:
             return _HTTPS
         try:
             trial = Policy.parse({"exceptions": [entry | {"reason": "a trial"} for entry in entries]})
-            with_dependencies(self._guard.facts, trial, self._cluster, None)
+            with_dependencies(replace(self._guard, intent=trial), self._cluster)
         except PolicyError as error:
             return str(error).partition(": ")[2]
         return ""

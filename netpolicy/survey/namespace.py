@@ -4,26 +4,38 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.controllers import workloads_of
 from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.discovery import control_plane, with_cluster_addresses
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import Policy
-from netpolicy.render.guard import CLUSTER_DOMAIN, Facts, Guard, egress_of
+from netpolicy.render.facts import PLACEHOLDERS, Options
+from netpolicy.render.guard import CLUSTER_DOMAIN, Guard, egress_of
+from netpolicy.render.layout import RESOLVER
 from netpolicy.survey import obstacles
 from netpolicy.survey.judge import Judge
 from netpolicy.survey.report import Denial, Survey
 from netpolicy.survey.sockets import Flow
 from netpolicy.survey.users import users_in_status
 from netpolicy.survey.watch import Watched, watch
-from netpolicy.survey.workloads import workloads_of
 
 
-def survey_namespace(cluster: Cluster, namespace: str, intent: Policy, seconds: int, image: str | None) -> Survey:
-    if not (live := cluster.get("Namespace", namespace)):
+def survey_namespace(
+    cluster: Cluster, namespace: str, intent: Policy, seconds: int, image: str | None, *, deny_api_host: bool = True
+) -> Survey:
+    if not cluster.get("Namespace", namespace):
         raise ClusterError(f"there is no namespace {namespace}")
-    guard, notes = _guard(cluster, namespace, intent)
+    options = Options(
+        namespace=namespace,
+        image=image or "",
+        egress=egress_of(intent),
+        owns_namespace=False,
+        deny_api_host=deny_api_host,
+    )
+    guard, notes = _guard(cluster, Guard(intent, options))
     workloads = workloads_of(cluster, namespace)
-    refused = obstacles.of_namespace(cluster, live, workloads)
+    refused = obstacles.of_namespace(cluster, guard.with_found(resolver=PLACEHOLDERS[RESOLVER]), workloads)
+    notes += obstacles.untried(cluster, guard)
 
     pods = watch(cluster, workloads, seconds, image)
     users = dict(entry for each in workloads for pod in reversed(each.pods) for entry in users_in_status(pod))
@@ -46,15 +58,15 @@ def survey_namespace(cluster: Cluster, namespace: str, intent: Policy, seconds: 
     return Survey(namespace, refused, denied, public, sorted(watched), not_watched, not_running, notes)
 
 
-def _guard(cluster: Cluster, namespace: str, intent: Policy) -> tuple[Guard, list[str]]:
+def _guard(cluster: Cluster, guard: Guard) -> tuple[Guard, list[str]]:
     """The guard that `pulumi up` would plan, and what it would ask for first."""
-    facts, notes = Facts(namespace=namespace, image="", egress=egress_of(intent)), []
+    notes = []
     try:
-        facts = with_cluster_addresses(facts, intent, cluster)
+        guard = with_cluster_addresses(guard, cluster)
     except PolicyError as error:
         notes.append(f"`pulumi up` will stop at {error}")
-        facts = facts.but(control_plane_cidrs=control_plane(cluster))
-    return Guard(intent, with_dependencies(facts, intent, cluster, None)), notes
+        guard = guard.with_found(control_plane_cidrs=control_plane(cluster, guard.options))
+    return with_dependencies(guard, cluster), notes
 
 
 def _judged(judge: Judge, pods: Sequence[Watched]) -> tuple[list[Denial], dict[str, list[str]]]:

@@ -2,37 +2,36 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.controllers import Workload, declared_ports
+from netpolicy.cluster.dry_runs import dry_run, plain_spec
+from netpolicy.cluster.obstacles import among_admission_rules, among_network_policies
 from netpolicy.cluster.planning import injection_version
-from netpolicy.render.layout import NAME, POD_SECURITY_LABEL, Manifest, some_of
-from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import NAME, Manifest, some_of
 from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.spec import firewall_of
 from netpolicy.survey.users import User, left_to_the_image
-from netpolicy.survey.workloads import Workload, declared_ports
 
 
-def of_namespace(cluster: Cluster, namespace: Manifest, workloads: Sequence[Workload]) -> dict[str, list[str]]:
+def of_namespace(cluster: Cluster, guard: Guard, workloads: Sequence[Workload]) -> dict[str, list[str]]:
     """The reasons, by object."""
-    name, reasons = namespace["metadata"]["name"], []
-    if (level := namespace["metadata"].get("labels", {}).get(POD_SECURITY_LABEL, "privileged")) != "privileged":
-        reasons.append(
-            f"Pod Security {level} refuses the firewall container. The guard's admission rules take its place: "
-            f"kubectl label namespace {name} {POD_SECURITY_LABEL}-"
-        )
+    name = guard.options.namespace
+    obstacles = among_network_policies(cluster, name) | among_admission_rules(cluster, guard)
+    found = {subject: [reason] for subject, reason in obstacles.items()}
     bare = [each.name for each in workloads if not firewall_of(each.template["spec"])]
     if bare and not injection_version(cluster):
-        reasons.append(
+        found.setdefault(f"Namespace {name}", []).append(
             "this cluster serves no MutatingAdmissionPolicy, so no pod is guarded as it is made. "
             f"Pass the manifests of these through `netpolicy inject`: {some_of(bare)}"
         )
-    found = {f"Namespace {name}": reasons} if reasons else {}
-    for policy in cluster.list("NetworkPolicy", name):
-        if policy["metadata"]["name"] != NAME and policy["spec"].get("egress"):
-            found[f"NetworkPolicy {policy['metadata']['name']}"] = [
-                "its egress rules would widen the guard, so admission refuses them and `netpolicy verify` fails: "
-                "remove them, and list their destinations under exceptions"
-            ]
     return found
+
+
+def untried(cluster: Cluster, guard: Guard) -> Iterator[str]:
+    refusal = dry_run(cluster, guard.options.namespace, plain_spec(NAME, {})).refusal
+    if ClusterError(refusal).is_for_want_of_rights:
+        yield f"Pod Security, LimitRanges, quotas and webhooks were not tried, for want of a dry run: {refusal}"
 
 
 def of_workload(workload: Workload, users: Mapping[str, User]) -> list[str]:

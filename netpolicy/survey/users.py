@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from netpolicy.cluster.controllers import containers_of
 from netpolicy.render.layout import Manifest
 from netpolicy.survey.shell import Shell
-from netpolicy.survey.workloads import containers_of
 
 
 class User(NamedTuple):

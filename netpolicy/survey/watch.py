@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 
 from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.controllers import Workload, declared_ports, is_running, running_containers
 from netpolicy.core import ports
 from netpolicy.render.layout import Manifest
 from netpolicy.survey.shell import NoAnswer, Shell, shell_beside, shell_in
 from netpolicy.survey.sockets import Flow, Sockets
 from netpolicy.survey.users import User, left_to_the_image, own_user, uid_of
-from netpolicy.survey.workloads import Workload, declared_ports, is_running, running_containers
 
 AT_ONCE = 64  # pods that are watched for the whole time
 REPLICAS = 3  # of one workload among them; each further one is sampled once

@@ -11,9 +11,10 @@ from contextlib import AbstractContextManager
 from netpolicy.cluster.api import Cluster
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
-from netpolicy.render.guard import Facts
+from netpolicy.render.facts import Options
 from netpolicy.render.layout import CANARY, Manifest, servers_namespace
-from netpolicy.render.pod.spec import resources, unprivileged
+from netpolicy.render.pod.resources import resources
+from netpolicy.render.pod.spec import unprivileged
 from netpolicy.verify.probers import temporary_pod
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Session
@@ -27,15 +28,15 @@ signal.pause()"""
 _SECONDS_TO_START = 60
 
 
-def canary_pod(cluster: Cluster, facts: Facts) -> AbstractContextManager[Manifest]:
+def canary_pod(cluster: Cluster, options: Options) -> AbstractContextManager[Manifest]:
     container = {
         "name": CANARY,
-        "image": facts.image,
+        "image": options.image,
         "command": ["python3", "-c", _LISTEN],
         "securityContext": unprivileged(),
         "resources": resources("10m", "64Mi"),
     }
-    return temporary_pod(cluster, facts, servers_namespace(facts.namespace), CANARY, {"containers": [container]})
+    return temporary_pod(cluster, options, servers_namespace(options.namespace), CANARY, {"containers": [container]})
 
 
 def canary_checks(session: Session, policy: Policy) -> Iterator[Check]:

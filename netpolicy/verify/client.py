@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from netpolicy.cluster.api import Cluster, ClusterError
@@ -19,7 +19,7 @@ _FORMS = {
     "metadata name": "https://metadata.google.internal/",
 }
 FOLLOW_SECONDS = 120  # within which the kubelet brings a pod's copy of a ConfigMap up to date
-_ASK = """import importlib.util, json, os, sys
+_ASK = """import json, os, sys
 try:
     from executor_client import CallbackRejected, check_url
     from netpolicy import Policy
@@ -31,20 +31,11 @@ def verdict(url):
         check_url(url, policy)
     except CallbackRejected as error:
         return error.category
-follows = bool(importlib.util.find_spec("executor_client.current_policy"))
-about = {"digest": policy.digest, "file": os.environ.get("NETPOLICY_FILE"), "follows": follows}
+about = {"digest": policy.digest, "file": os.environ.get("NETPOLICY_FILE")}
 print(json.dumps({**about, "verdicts": [verdict(url) for url in sys.argv[1:]]}))"""
 
 
-def follows_its_file(cluster: Cluster, pod: Manifest) -> bool:
-    """False if the pod has a client of version 0.1.0, which reads its policy once."""
-    try:
-        return all(reply.get("follows", True) for reply in _ask(cluster, pod, []))
-    except ClusterError:  # it may have gone meanwhile; a restart is the safe answer
-        return False
-
-
-def client_checks(cluster: Cluster, pod: Manifest, policy: Policy, note: Callable[[str], object]) -> Iterator[Check]:
+def client_checks(cluster: Cluster, pod: Manifest, policy: Policy) -> Iterator[Check]:
     urls = _FORMS | {label: url_of(address) for address, label in forbidden_addresses(policy).items()}
     if not (reply := _when_up_to_date(cluster, pod, list(urls.values()), policy)):
         yield Check(Layer.CLIENT, "is installed", Status.SKIP, "no container of the pod has Python to ask")
@@ -52,10 +43,6 @@ def client_checks(cluster: Cluster, pod: Manifest, policy: Policy, note: Callabl
     yield check(Layer.CLIENT, "is installed", "error" not in reply, "yes", reply.get("error", ""))
     if "error" in reply:
         return
-    if not reply["follows"]:
-        note(
-            f"the client in pod {pod['metadata']['name']} reads its policy only as it starts: restart it after a change"
-        )
     wrong = f"it loads policy {reply['digest']}, not {policy.digest}"
     yield check(Layer.CLIENT, "has the deployed policy", reply["digest"] == policy.digest, policy.digest, wrong)
     allowed = [label for label, verdict in zip(urls, reply["verdicts"], strict=True) if not verdict]

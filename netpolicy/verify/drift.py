@@ -5,6 +5,7 @@ version: the objects exist, admission denies, nothing widens the NetworkPolicy, 
 """
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import chain
 
 from netpolicy.cluster.adoption import is_spared, spared_pods
@@ -17,14 +18,13 @@ from netpolicy.core.policy import Policy
 from netpolicy.core.version import VERSION
 from netpolicy.render import layout
 from netpolicy.render.admission.validation import EXECUTOR_SUBJECTS, admission_name
-from netpolicy.render.manifests.archive import config_files
-from netpolicy.render.guard import Guard
 from netpolicy.render.layout import Manifest, some_of
+from netpolicy.render.manifests.archive import config_files
 from netpolicy.render.manifests.objects import Manifests, manifests
-from netpolicy.render.pod.spec import checksum, firewall_of
 from netpolicy.render.manifests.pod_config import Deployed
 from netpolicy.render.manifests.schedule import is_the_jobs_own
 from netpolicy.render.manifests.servers import SERVERS, ServerObjects, mounted_config
+from netpolicy.render.pod.spec import checksum, firewall_of
 from netpolicy.verify.report import Check, Layer, Status, check
 
 _OBJECTS, _CONFIG = "objects match the policy", "pods run the current config"
@@ -34,16 +34,22 @@ ALL_UNDER_THE_GUARD = "holds every pod"
 def drift_checks(cluster: Cluster, deployed: Deployed, intended: Policy | None) -> Iterator[Check]:
     if intended is not None:
         yield _findings(Layer.POLICY, "is the one in the file", _policy(cluster, deployed, intended))
-    uncovered = (f"{owner} has {a}" for owner, a in addresses_in_use(cluster) if not deployed.policy.denial(a))
+    uncovered = (
+        f"{owner} has {a}"
+        for owner, a in addresses_in_use(cluster, deployed.guard.options)
+        if not deployed.clients_policy.denial(a)
+    )
     yield _findings(Layer.POLICY, "denies every address in the cluster", uncovered)
-    if not deployed.facts.in_force:
-        why = "the guard is being removed" if deployed.facts.removing else "enforce is false"
+    if not deployed.guard.options.in_force:
+        why = "the guard is being removed" if deployed.guard.options.removing else "enforce is false"
         yield Check(Layer.ADMISSION, "is in force", Status.FAIL, f"no: {why}")
-    if deployed.facts.adopting:
-        yield _adoption(cluster, deployed.facts.namespace)
-    if deployed.facts.dependencies or deployed.facts.cluster_dns:
-        yield _findings(Layer.POLICY, "its Services are as they were", iter(stale_dependencies(cluster, deployed)))
-    if deployed.facts.version == VERSION:
+    if deployed.guard.found.adopting:
+        yield _adoption(cluster, deployed.guard.options.namespace)
+    if deployed.guard.found.dependencies or deployed.guard.found.cluster_dns:
+        yield _findings(
+            Layer.POLICY, "its Services are as they were", iter(stale_dependencies(cluster, deployed.guard))
+        )
+    if deployed.version == VERSION:
         yield from _against_the_manifests(cluster, deployed, manifests(deployed.guard))
     else:
         yield from _across_versions(cluster, deployed)
@@ -53,7 +59,7 @@ def _against_the_manifests(cluster: Cluster, deployed: Deployed, rendered: Manif
     genuine = deployed.rules == rendered.pod_config["data"][layout.RULES_FILE]
     edited = [] if genuine else [f"the rules in ConfigMap {layout.NAME} are not the policy's"]
     yield _findings(Layer.NFTABLES, "every pod loaded the current rules", chain(edited, _executors(cluster, deployed)))
-    policies, namespace = rendered.network_policies.values(), deployed.facts.namespace
+    policies, namespace = rendered.network_policies.values(), deployed.guard.options.namespace
     wider = (_widening(cluster, each, policies) for each in (namespace, layout.servers_namespace(namespace)))
     yield _findings(Layer.NETWORKPOLICY, _OBJECTS, chain(differences(cluster, policies), *wider))
     for role, server in rendered.servers.items():
@@ -63,15 +69,15 @@ def _against_the_manifests(cluster: Cluster, deployed: Deployed, rendered: Manif
 
 
 def _across_versions(cluster: Cluster, deployed: Deployed) -> Iterator[Check]:
-    namespace = deployed.facts.namespace
+    namespace = deployed.guard.options.namespace
     yield _findings(Layer.NFTABLES, "every pod loaded the current rules", _executors(cluster, deployed))
     ours = layout.manifest("NetworkPolicy", layout.NAME, namespace)
     missing = [] if cluster.counterpart(ours) else [f"{layout.describe(ours)} is missing"]
     yield _findings(Layer.NETWORKPOLICY, "is there, and alone", chain(missing, _widening(cluster, namespace, [ours])))
     yield _findings(Layer.ADMISSION, "is in force", _unenforced(cluster, namespace))
-    servers = [(Layer(role), _CONFIG) for role in SERVERS if role in deployed.facts.services]
+    servers = [(Layer(role), _CONFIG) for role in SERVERS if role in deployed.guard.found.services]
     for layer, name in ((Layer.NETWORKPOLICY, _OBJECTS), *servers, (Layer.ADMISSION, _OBJECTS)):
-        yield Check(layer, name, Status.SKIP, f"not compared: version {deployed.facts.version} rendered them")
+        yield Check(layer, name, Status.SKIP, f"not compared: version {deployed.version} rendered them")
 
 
 def _adoption(cluster: Cluster, namespace: str) -> Check:
@@ -91,25 +97,25 @@ def _findings(layer: Layer, name: str, found: Iterator[str]) -> Check:
 
 def _policy(cluster: Cluster, deployed: Deployed, intended: Policy) -> Iterator[str]:
     intent = intended.model_copy(update=dict.fromkeys(layout.SERVICES, ()))
-    if bool(intent.proxy) != bool(deployed.policy.proxy):
+    if bool(intent.proxy) != bool(deployed.guard.policy.proxy):
         yield "proxy differs"
         return
     if set(intent.service_exceptions) != set(deployed.guard.intent.service_exceptions):
         yield "exceptions differs"
         return
-    found = with_cluster_addresses(deployed.facts, intent, cluster)
+    now = with_cluster_addresses(replace(deployed.guard, intent=intent), cluster)
     # The deployment may have reached the API server at an address that a pod, or another kubeconfig, does not use.
-    control_plane = [*deployed.facts.control_plane_cidrs, *found.control_plane_cidrs]
-    wanted = Guard(intent, found.but(control_plane_cidrs=control_plane)).policy
+    control_plane = [*deployed.guard.found.control_plane_cidrs, *now.found.control_plane_cidrs]
+    wanted = now.with_found(control_plane_cidrs=control_plane).policy
     yield from (
-        f"{key} differs" for key in Policy.model_fields if getattr(wanted, key) != getattr(deployed.policy, key)
+        f"{key} differs" for key in Policy.model_fields if getattr(wanted, key) != getattr(deployed.guard.policy, key)
     )
 
 
 def _executors(cluster: Cluster, deployed: Deployed) -> Iterator[str]:
     current = deployed.current_checksums
-    for pod in live_pods(cluster, deployed.facts.namespace):
-        if deployed.facts.adopting and is_spared(pod):
+    for pod in live_pods(cluster, deployed.guard.options.namespace):
+        if deployed.guard.found.adopting and is_spared(pod):
             continue  # `_adoption` names it
         if not firewall_of(pod["spec"]):
             yield f"{pod['metadata']['name']} has no firewall"

@@ -1,7 +1,7 @@
 """Probing nftables without sending a packet.
 
-Probes come from reserved source ports. The guard's table judges them like any other packet, and refuses with
-ECONNREFUSED. Whatever it lets through is stopped by a second table with another errno, which thus means a hole.
+Probes have reserved source ports and a priority of their own. The guard's table judges them like any other packet,
+and refuses with ECONNREFUSED. Whatever it lets through is stopped by a second table with another errno: a hole.
 """
 
 from collections.abc import Iterator

@@ -18,7 +18,9 @@ def verify_namespace(namespace: Namespace, policy: Policy, callback_url: str) ->
     with namespace.call(lambda: subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)) as prober:
         assert prober.stdin and prober.stdout
         session = Session(prober.stdin.write, prober.stdout.readline)
-        return Verification(namespace.label, [_drift(namespace, policy), *path_checks(session, policy, approved, families)])
+        return Verification(
+            namespace.label, [_drift(namespace, policy), *path_checks(session, policy, approved, families)]
+        )
 
 
 def _drift(namespace: Namespace, policy: Policy) -> Check:

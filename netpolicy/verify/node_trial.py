@@ -4,42 +4,61 @@ The pod's rules open the API server's Service alone, and it sends a probe there.
 probe table stops what the rules let by, and the rules refuse what the CNI has rewritten to another address.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from netpolicy.cluster.admission_ready import BLIND_SECONDS, PATIENCE_SECONDS
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.cluster.admission_ready import PATIENCE_SECONDS
+from netpolicy.cluster.dry_runs import dry_run, guarded, plain_spec
+from netpolicy.cluster.obstacles import for_an_ordinary_pod, require_none
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.render.admission.validation import admission_name
-from netpolicy.render.guard import Facts
-from netpolicy.render.layout import FIREWALL, servers_namespace
+from netpolicy.render.guard import Guard
 from netpolicy.render.layers.nftables import executor_rules
+from netpolicy.render.layout import FIREWALL, servers_namespace
 from netpolicy.verify.probers import may_pass_in_a_moment, stand_in
 from netpolicy.verify.session import Session
 
 _MEANS_REWRITTEN = {"ECONNREFUSED": True, "EHOSTUNREACH": False, "EACCES": False}
 _NOT_LOADED = ("the firewall rules do not load", f"container {FIREWALL} of pod")
 _CRASHED = ("do not load", "CrashLoopBackOff", "was restarted")
+_NO_NFTABLES = "the guard needs nodes whose kernel has nftables, and a runtime that lets pods use it"
+_OTHER_PROCESSOR = (
+    "the image is built for another processor than the node's. Build it for both, or set servers.node_selector and "
+    "keep your pods to such nodes"
+)
 
 
-def sees_socket_balancing(cluster: Cluster, facts: Facts) -> bool | None:
+def require_room_for_the_servers(cluster: Cluster, guard: Guard) -> None:
+    """A new namespace gets its service account, and a new label takes effect, a moment after it is written."""
+    home, deadline = servers_namespace(guard.options.namespace), time.monotonic() + BLIND_SECONDS
+    plain = plain_spec(guard.options.image, {})
+    while not dry_run(cluster, home, guarded(plain, guard)).passes and time.monotonic() < deadline:
+        time.sleep(0.25)
+    found = for_an_ordinary_pod(cluster, guard, home)
+    require_none({f"{subject}, in namespace {home}": reason for subject, reason in found.items()})
+
+
+def sees_socket_balancing(cluster: Cluster, guard: Guard) -> bool | None:
     """None if the probe tells neither way."""
-    home = servers_namespace(facts.namespace)
+    options = guard.options
+    home = servers_namespace(options.namespace)
     [service] = cluster.list("Service", "default", {"component": "apiserver"})
     address, port = service["spec"]["clusterIP"], service["spec"]["ports"][0]["port"]
-    policy = Policy.parse({"resolver": facts.resolver})
+    policy = Policy.parse({"resolver": guard.found.resolver})
     rules = executor_rules(Policy.parse({"proxy": {"address": address, "port": port}}))
 
     def admitted() -> Session | None:
         try:
-            return temporary.enter_context(stand_in(cluster, facts, home, policy, rules))[1]
+            return temporary.enter_context(stand_in(cluster, options, home, policy, rules))[1]
         except ClusterError as error:
-            if may_pass_in_a_moment(error, admission_name(facts.namespace, "servers")):
+            if may_pass_in_a_moment(error, admission_name(options.namespace, "servers")):
                 return None
             raise
 
-    with naming_the_kernel(), ExitStack() as temporary:
+    with naming_the_cause(), ExitStack() as temporary:
         return is_rewritten(wait_for(f"namespace {home} to admit a pod", admitted, PATIENCE_SECONDS), address, port)
 
 
@@ -49,7 +68,7 @@ def is_rewritten(session: Session, address: str, port: int) -> bool | None:
 
 
 @contextmanager
-def naming_the_kernel() -> Iterator[None]:
+def naming_the_cause() -> Iterator[None]:
     """Adds the likely cause to the error of a firewall container that ran and failed."""
     try:
         yield
@@ -57,5 +76,5 @@ def naming_the_kernel() -> Iterator[None]:
         if not all(any(sign in str(error) for sign in signs) for signs in (_NOT_LOADED, _CRASHED)):
             raise
         raise ClusterError(
-            f"{error}; the guard needs nodes whose kernel has nftables, and a runtime that lets pods use it"
+            f"{error}; {_OTHER_PROCESSOR if 'exec format error' in str(error) else _NO_NFTABLES}"
         ) from None

@@ -5,24 +5,25 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 
+from netpolicy.cluster.admission_ready import why_no_new_pod
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.cluster.running_pods import RunningPods, is_stand_in, newest_ready, running_pods
+from netpolicy.cluster.running_pods import RunningPods, has_egress, is_stand_in, newest_ready, running_pods
 from netpolicy.cluster.workloads import container_state, live_pods
 from netpolicy.core.policy import Policy
 from netpolicy.render.layout import FIREWALL, GATEWAY, Manifest, some_of
-from netpolicy.render.pod.spec import firewall_of
 from netpolicy.render.manifests.pod_config import Deployed
 from netpolicy.render.manifests.servers import SERVERS
+from netpolicy.render.pod.spec import firewall_of
 from netpolicy.verify.canary import canary_checks, canary_pod
 from netpolicy.verify.client import client_checks
 from netpolicy.verify.drift import drift_checks
 from netpolicy.verify.firewall import firewall_checks
-from netpolicy.verify.notes import notes_on, notes_on_services
+from netpolicy.verify.notes import notes_on, notes_on_policies, notes_on_services
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.probers import PODS_AT_ONCE, families_of, prober_beside, stand_in, unless_it_goes, unproven
 from netpolicy.verify.replicas import probe_replicas
-from netpolicy.verify.report import Check, Coverage, Layer, Verification, Status, check
+from netpolicy.verify.report import Check, Coverage, Layer, Status, Verification, check
 from netpolicy.verify.resolver import resolver_answers
 from netpolicy.verify.session import ProberError, Session
 
@@ -44,15 +45,19 @@ def verify_cluster(
     With `all_pods`, every other guarded pod is probed too, for the layers in which one pod can differ from another.
     """
     deployed = read_deployed(cluster, namespace)
-    policy, facts = deployed.policy, deployed.facts
+    policy, options = deployed.guard.policy, deployed.guard.options
     approved = approved_url(callback_url, policy)
-    notes = [*notes_on(facts, _running_pods(cluster, namespace)), *notes_on_services(cluster, namespace)]
+    notes = [*notes_on(deployed, _running_pods(cluster, namespace)), *notes_on_services(cluster, namespace)]
+    notes += notes_on_policies(cluster, namespace)
     executors = _Executors(cluster, deployed, notes)
     checks = list(drift_checks(cluster, deployed, intended))
+    if options.in_force:
+        problem = why_no_new_pod(cluster, deployed.guard)
+        checks.append(check(Layer.ADMISSION, "a new pod is admitted and guarded", not problem, "yes", problem))
     pod = _named(cluster, namespace, pod_name) if pod_name else newest_ready(cluster, namespace)
 
-    with canary_pod(cluster, facts), ThreadPoolExecutor() as threads:
-        roles = [role for role in SERVERS if role in facts.services]
+    with canary_pod(cluster, options), ThreadPoolExecutor() as threads:
+        roles = [role for role in SERVERS if role in deployed.guard.found.services]
         servers = {role: threads.submit(probe_replicas, cluster, deployed, approved, role) for role in roles}
 
         def whole_path(session: Session, families: set[int]) -> Iterator[Check]:
@@ -65,19 +70,26 @@ def verify_cluster(
         if pod:
             checks += found or ()
         else:
-            with stand_in(cluster, facts, namespace, policy) as (pod, session):
-                checks += [*whole_path(session, families_of(pod)), *canary_checks(session, policy)]
+            try:
+                with stand_in(cluster, options, namespace, policy) as (pod, session):
+                    checks += [*whole_path(session, families_of(pod)), *canary_checks(session, policy)]
+            except ClusterError as error:
+                # What has failed already is the better answer, as when no pod is guarded yet or none can be made.
+                if not error.status or all(each.status is not Status.FAIL for each in checks):
+                    raise
+                checks.append(Check(Layer.CALLBACK, "from a stand-in", Status.SKIP, str(error)))
             checks.append(Check(Layer.CLIENT, "is installed", Status.SKIP, "no guarded executor is running"))
-        running = [each for each in live_pods(cluster, namespace) if _is_executor(each)]
+        serving = [each for each in live_pods(cluster, namespace) if _is_executor(each)]
         if all_pods:
-            others = [each for each in running if each["metadata"]["uid"] != pod["metadata"]["uid"]]
+            others = [each for each in serving if not pod or each["metadata"]["uid"] != pod["metadata"]["uid"]]
             checks += executors.probe_each([each for each in others if firewall_of(each["spec"])])
         checks += (each for server in servers.values() for each in server.result().checks)
 
     checks.sort(key=lambda check: list(Layer).index(check.layer))
-    total = len(executors.probed | {each["metadata"]["name"] for each in running})
+    total = len(executors.probed | {each["metadata"]["name"] for each in serving})
     coverage = Coverage(len(executors.probed), total)
-    return Verification(f"pod {namespace}/{pod['metadata']['name']}", checks, executors.notes, coverage)
+    target = f"pod {namespace}/{pod['metadata']['name']}" if pod else f"namespace {namespace}"
+    return Verification(target, checks, executors.notes, coverage)
 
 
 @dataclass
@@ -97,15 +109,18 @@ class _Executors:
 
     def _probe(self, pod: Manifest, probes: _Probes) -> list[Check]:
         """With the NetworkPolicy, which each node enforces by itself, and the client."""
-        policy = self.deployed.policy
+        policy = self.deployed.guard.policy
         if container_state(pod, FIREWALL):
             with prober_beside(self.cluster, pod) as session:
-                checks = [*probes(session, families_of(pod)), *canary_checks(session, policy)]
+                checks = [
+                    *probes(session, families_of(pod)),
+                    *(canary_checks(session, policy) if has_egress(pod) else ()),
+                ]
             self.probed.add(pod["metadata"]["name"])
         else:
             problem = "the pod has no firewall; nothing was probed"
             checks = [Check(Layer.NFTABLES, "probes cannot leave", Status.FAIL, problem)]
-        return [*checks, *client_checks(self.cluster, pod, policy.as_clients_read_it, self.notes.append)]
+        return [*checks, *client_checks(self.cluster, pod, self.deployed.clients_policy)]
 
     def probe_each(self, pods: list[Manifest]) -> list[Check]:
         """One check for each pod and layer. No callback is sent."""
@@ -113,11 +128,12 @@ class _Executors:
             return [each for checks in threads.map(self._probe_own_layers, pods) for each in checks]
 
     def _probe_own_layers(self, pod: Manifest) -> list[Check]:
-        policy, name = self.deployed.policy, pod["metadata"]["name"]
+        policy, name = self.deployed.guard.policy, pod["metadata"]["name"]
 
         def own_layers(session: Session, families: set[int]) -> Iterator[Check]:
             yield from firewall_checks(session, policy, families)
-            yield resolver_answers(session, policy)
+            if has_egress(pod):
+                yield resolver_answers(session, policy)
 
         try:
             checks = self.probe_unless_it_goes(pod, own_layers)
@@ -153,4 +169,6 @@ def _named(cluster: Cluster, namespace: str, name: str) -> Manifest:
     pod = cluster.get("Pod", name, namespace)
     if not pod or pod["status"]["phase"] != "Running" or "deletionTimestamp" in pod["metadata"]:
         raise ClusterError(f"namespace {namespace} has no running pod {name}")
+    if not has_egress(pod):
+        raise ClusterError(f"pod {name} has opted into no egress, so it can send no callback; name another")
     return pod

@@ -26,6 +26,7 @@ import dns.rcode
 import dns.rdatatype
 
 SECONDS = 4
+PRIORITY = 5  # ports.PROBE_PRIORITY, which this file cannot import
 _LOOKUP_SECONDS = (1, 2, 3)  # for each try: UDP may be lost, and a busy node is slow
 _BUILDING = threading.Lock()
 
@@ -39,6 +40,7 @@ def connect(address: str, port: int, sources: Sequence[int] = (0,), udp: bool = 
         return "no route"
     try:
         with _socket(address, socket.SOCK_DGRAM if udp else socket.SOCK_STREAM) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, PRIORITY)
             _bind(probe, sources)
             probe.connect((address, port))
             if udp:

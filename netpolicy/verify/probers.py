@@ -10,14 +10,15 @@ from contextlib import closing, contextmanager
 from ipaddress import ip_address
 
 from netpolicy.cluster.api import STREAM_ERRORS, Cluster, ClusterError, wait_for
-from netpolicy.cluster.workloads import container_state, has_ended, why_stuck
+from netpolicy.cluster.dry_runs import dry_run, fitting_resources
+from netpolicy.cluster.workloads import container_state, has_ended, last_words, why_stuck
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
-from netpolicy.render.guard import Facts
+from netpolicy.render.facts import Options
 from netpolicy.render.layout import FIREWALL, NAME, RULES_FILE, STAND_IN, Manifest, labels, manifest
-from netpolicy.render.pod.spec import protect, resources, unprivileged, with_pull_secrets
 from netpolicy.render.manifests.servers import mounted_config
+from netpolicy.render.pod.spec import protect, unprivileged, with_pull_secrets
 from netpolicy.verify.report import Check, Layer, Status
 from netpolicy.verify.session import PYTHON_ARGUMENTS, ProberError, Session
 
@@ -38,12 +39,12 @@ def families_of(pod: Manifest) -> set[int]:
 
 
 @contextmanager
-def temporary_pod(cluster: Cluster, facts: Facts, namespace: str, role: str, spec: Manifest) -> Iterator[Manifest]:
+def temporary_pod(cluster: Cluster, options: Options, namespace: str, role: str, spec: Manifest) -> Iterator[Manifest]:
     """It runs the guard's image where the servers may. It first clears away those that a killed run left behind."""
-    placement = facts.servers.placement
-    if namespace == facts.namespace:  # which may have rules of its own for nodes and priorities
+    placement = options.servers.placement
+    if namespace == options.namespace:  # which may have rules of its own for nodes and priorities
         placement = {"tolerations": placement.get("tolerations", [])}
-    spec = with_pull_secrets(spec | placement, facts.pull_secrets)
+    spec = with_pull_secrets(spec | placement, options.pull_secrets)
     for left in cluster.list("Pod", namespace, labels(role)):
         if has_ended(left):
             cluster.delete(left)
@@ -59,15 +60,20 @@ def temporary_pod(cluster: Cluster, facts: Facts, namespace: str, role: str, spe
 
 @contextmanager
 def stand_in(
-    cluster: Cluster, facts: Facts, namespace: str, policy: Policy, rules: str | None = None
+    cluster: Cluster, options: Options, namespace: str, policy: Policy, rules: str | None = None
 ) -> Iterator[tuple[Manifest, Session]]:
     """A guarded pod, and the prober in it. Given `rules`, it loads those in place of the namespace's ConfigMap."""
-    prober = _container(_PROBER, facts.image) | {"resources": resources("10m", "128Mi")}
-    spec = protect({"containers": [prober]}, policy, facts.image)
+    probers = (
+        _container(_PROBER, options.image) | {"resources": each} for each in fitting_resources(cluster, namespace)
+    )
+    specs = [protect({"containers": [prober]}, policy, options.image) for prober in probers]
+    spec = next(
+        (each for each in specs if dry_run(cluster, namespace, each, {"labels": labels(STAND_IN)}).stored), specs[0]
+    )
     own_config = f"{NAME}-{STAND_IN}-{secrets.token_hex(3)}"
     if rules is not None:
         mounted_config(spec)["name"] = own_config
-    with temporary_pod(cluster, facts, namespace, STAND_IN, spec) as pod:
+    with temporary_pod(cluster, options, namespace, STAND_IN, spec) as pod:
         if rules is not None:
             config = manifest("ConfigMap", own_config, namespace, data={RULES_FILE: rules})
             owner = {"apiVersion": "v1", "kind": "Pod", **{key: pod["metadata"][key] for key in ("name", "uid")}}
@@ -76,6 +82,11 @@ def stand_in(
         running = _once_running(cluster, pod, _PROBER)
         with prober_in(cluster, running, _PROBER) as session:
             yield running, session
+
+
+def has_no_room(error: ClusterError) -> bool:
+    """Whether a stand-in was refused by a full quota, or by another rule of the cluster's own."""
+    return error.status is not None and not error.is_for_want_of_rights and f"{NAME}." not in str(error)
 
 
 def may_pass_in_a_moment(error: ClusterError, admission_policy: str) -> bool:
@@ -157,8 +168,8 @@ def _once_running(cluster: Cluster, pod: Manifest, container: str) -> Manifest:
     def running() -> Manifest | None:
         nonlocal pod
         pod = cluster.get("Pod", name, namespace) or {"status": {"phase": "Failed"}}
-        if container_state(pod, FIREWALL).get("terminated", {}).get("exitCode"):
-            raise ClusterError(f"the firewall rules do not load in pod {namespace}/{name}")
+        if (firewall := container_state(pod, FIREWALL)).get("terminated", {}).get("exitCode"):
+            raise ClusterError(f"the firewall rules do not load in pod {namespace}/{name}: {last_words(firewall)}")
         if "terminated" in container_state(pod, container) or pod["status"]["phase"] == "Failed":
             raise ClusterError(f"{where} ended before it could be used")
         return pod if "running" in container_state(pod, container) and pod["status"].get("podIPs") else None

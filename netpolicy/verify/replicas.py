@@ -16,9 +16,9 @@ from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_answer
 from netpolicy.core.version import VERSION
 from netpolicy.render.layout import GATEWAY, RESOLVER, Manifest, labels, servers_namespace, some_of
-from netpolicy.render.pod.spec import checksum
 from netpolicy.render.manifests.pod_config import Deployed
 from netpolicy.render.manifests.servers import SERVERS, ServerObjects
+from netpolicy.render.pod.spec import checksum
 from netpolicy.verify.firewall import firewall_checks
 from netpolicy.verify.gateway import SINK_ANSWERS, gateway_checks
 from netpolicy.verify.probers import PODS_AT_ONCE, addresses_of, families_of, prober_in, unless_it_goes, unproven
@@ -43,11 +43,11 @@ class Replicas:
 def probe_replicas(cluster: Cluster, deployed: Deployed, approved: CallbackUrl, role: str) -> Replicas:
     server = _Server(cluster, deployed, approved, role)
     if not server.is_of_this_version and role == GATEWAY:
-        why = f"not probed one by one: version {deployed.facts.version} deployed them"
+        why = f"not probed one by one: version {deployed.version} deployed them"
         return Replicas([Check(Layer.GATEWAY, _DENIES, Status.SKIP, why)], may_probe_the_service=True)
 
     found: dict[str, Findings | None] = {}
-    home = servers_namespace(deployed.facts.namespace)
+    home = servers_namespace(deployed.guard.options.namespace)
     pods = list(live_pods(cluster, home, labels(role)))
     for _ in range(_ROUNDS):
         if not (new := {_name(pod): pod for pod in pods if is_ready(pod) and _name(pod) not in found}):
@@ -92,7 +92,7 @@ class _Server:
 
     @property
     def is_of_this_version(self) -> bool:
-        return self.deployed.facts.version == VERSION
+        return self.deployed.version == VERSION
 
     @property
     def _policy(self) -> Policy:

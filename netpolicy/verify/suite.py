@@ -13,7 +13,7 @@ from typing import Any
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
 from netpolicy.extras import needs_extra
 from netpolicy.verify import CALLBACK_VARIABLE
-from netpolicy.verify.report import Layer, Verification, Status
+from netpolicy.verify.report import Layer, Status, Verification
 
 with needs_extra("verify"):
     import pytest

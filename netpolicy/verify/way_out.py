@@ -15,12 +15,12 @@ from netpolicy.core import ports
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
 from netpolicy.render.admission.validation import admission_name
-from netpolicy.render.layers.balancing import BalancedPolicy
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import servers_namespace
+from netpolicy.render.layers.balancing import BalancedPolicy
 from netpolicy.render.layers.unbound import NOWHERE_NAME
+from netpolicy.render.layout import servers_namespace
 from netpolicy.verify.node_trial import is_rewritten
-from netpolicy.verify.probers import may_pass_in_a_moment, prober_beside, stand_in
+from netpolicy.verify.probers import has_no_room, may_pass_in_a_moment, prober_beside, stand_in
 from netpolicy.verify.session import Session
 from netpolicy.verify.targets import PUBLIC
 
@@ -35,16 +35,30 @@ class CutOff(GuardError):
 
 def prove_beside_the_servers(cluster: Cluster, guard: Guard, rules: str, *, with_proxy: bool) -> None:
     """A proxy may admit the executors' namespace alone, so it is tried from here only when that is worth the risk."""
-    home = servers_namespace(guard.facts.namespace)
-    with stand_in(cluster, guard.facts, home, guard.policy, rules) as (_, session):
+    home = servers_namespace(guard.options.namespace)
+    with stand_in(cluster, guard.options, home, guard.policy, rules) as (_, session):
         _require_way_out(session, guard.policy, home, with_proxy=with_proxy)
 
 
-def prove_in_the_namespace(cluster: Cluster, guard: Guard, way_out_moved: bool) -> None:
-    """If `way_out_moved`, a running executor cannot take the stand-in's place: its firewall knows only the old way."""
+def prove_in_the_namespace(cluster: Cluster, guard: Guard, way_out_moved: bool) -> list[str]:
+    """Gives a warning if there is no pod to try from.
+
+    If `way_out_moved`, a running executor cannot take the stand-in's place: its firewall knows only the old way.
+    """
+    namespace = guard.options.namespace
     with ExitStack() as temporary:
-        session = _session_in_the_namespace(cluster, guard, temporary, way_out_moved)
-        _require_way_out(session, guard.policy, guard.facts.namespace, with_proxy=True)
+        try:
+            session = _stand_in_once_admitted(cluster, guard, temporary)
+        except ClusterError as error:
+            if way_out_moved or not has_no_room(error):
+                raise
+            if not (pod := newest_ready(cluster, namespace)):
+                return [
+                    f"no pod tried the way out from {namespace}. Run `netpolicy verify` once one is guarded: {error}"
+                ]
+            session = temporary.enter_context(prober_beside(cluster, pod))
+        _require_way_out(session, guard.policy, namespace, with_proxy=True)
+    return []
 
 
 def obstacles(session: Session, policy: Policy, *, with_proxy: bool = True) -> Iterator[str]:
@@ -93,19 +107,15 @@ def _require_way_out(session: Session, policy: Policy, namespace: str, *, with_p
         time.sleep(0.3)
 
 
-def _session_in_the_namespace(cluster: Cluster, guard: Guard, temporary: ExitStack, way_out_moved: bool) -> Session:
-    namespace = guard.facts.namespace
+def _stand_in_once_admitted(cluster: Cluster, guard: Guard, temporary: ExitStack) -> Session:
+    namespace = guard.options.namespace
 
     def admitted() -> Session | None:
         try:
-            return temporary.enter_context(stand_in(cluster, guard.facts, namespace, guard.policy))[1]
+            return temporary.enter_context(stand_in(cluster, guard.options, namespace, guard.policy))[1]
         except ClusterError as error:
             if may_pass_in_a_moment(error, admission_name(namespace, "pods")):
                 return None
-            # A full quota, or a rule of the cluster's own, leaves no room for a stand-in. An executor will do.
-            pod = newest_ready(cluster, namespace) if error.status and "PodSecurity" not in str(error) else None
-            if way_out_moved or not pod:
-                raise
-            return temporary.enter_context(prober_beside(cluster, pod))
+            raise
 
     return wait_for(f"namespace {namespace} to admit a guarded pod", admitted, PATIENCE_SECONDS)

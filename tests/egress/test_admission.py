@@ -40,7 +40,7 @@ UNGUARDED = {
     "initContainers": (None, "the first init container must be"),
     FIREWALL: ({**pods.IDLE, "name": "earlier"}, "the first init container must be"),
     "initContainers.1": ({**pods.IDLE, "name": "later"}, "allowPrivilegeEscalation: false"),
-    f"{FIREWALL}.image": (images.AGENT, "the guard's current image"),
+    f"{FIREWALL}.image": (images.AGENT, "or one that it has kept, and has lab.test/agent:1"),
     f"{FIREWALL}.command": (["true"], "must not be altered"),
     f"{FIREWALL}.env": ([{"name": "LD_PRELOAD", "value": "/x"}], "must not be altered"),
     f"{FIREWALL}.restartPolicy": ("Always", "must not be altered"),

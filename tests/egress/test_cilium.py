@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 from netpolicy.core import ports
-from netpolicy.render.pod.forwarder import FORWARDER
 from netpolicy.render.layout import RECORD_FILE
+from netpolicy.render.pod.forwarder import FORWARDER
 from tests.lab import confinement, pods
 from tests.lab.cluster_services import start_redis
 from tests.lab.node import POD_RANGES, apply, get, kubectl

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from dataclasses import replace
 from ipaddress import ip_address
 
 import pytest
@@ -12,7 +13,6 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
-from netpolicy.render.guard import Guard
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import pods
 from tests.lab.command import netpolicy
@@ -45,30 +45,28 @@ def service(node):
     kubectl("delete", "service", "-n", "default", "orders")
 
 
-def test_a_denied_curl_a_refused_name_and_a_refused_socket_are_explained_and_no_probe_is(stack, service, verify):
+def test_a_denied_curl_and_a_refused_name_are_explained_and_no_probe_is(stack, service, verify):
     name, curled = "orders.default.svc.cluster.local", "private.attacker.example"
     with pods.running("agents", pods.guarded("agents")) as pod:
         assert verify("--pod", pod.name)["failures"] == {}
         assert pod.curl("https://hooks.partner.example/") == "204"
         assert pod.curl(f"https://{curled}/", "--resolve", f"{curled}:443:{PUBLIC4}").startswith("curl: (35)")
         assert pod.curl(f"http://{name}:5432/").startswith("curl: (6)")
-        assert pod.curl(f"http://{DECOYS['private']}:5432/").startswith("curl: (7)")
         expected = {
             ("gateway", "unspecified"): curled,
             ("resolver", "internal_name"): name,
-            ("nftables", "refused"): None,
         }
         rows = rows_of(pod, expected.keys())
         printed = netpolicy("denials", "--pod", pod.name)
 
     assert {key: row["host"] for key, row in rows.items()} == expected
-    assert rows["gateway", "unspecified"]["count"] == rows["nftables", "refused"]["count"] == 1
+    assert rows["gateway", "unspecified"]["count"] == 1
     assert rows["gateway", "unspecified"]["advice"].startswith("No setting allows it")
     assert (printed.returncode, printed.stdout.count(" resolver "), "Not read" in printed.stdout) == (1, 1, False)
 
     [line] = [line for line in printed.stdout.splitlines() if line.lstrip().startswith("exceptions:")]
     intent, cluster = Policy.parse(yaml.safe_load(line)), Cluster()
-    guard = Guard(intent, with_dependencies(read_deployed(cluster, "agents").facts, intent, cluster, None))
+    guard = with_dependencies(replace(read_deployed(cluster, "agents").guard, intent=intent), cluster)
     opened = {(peer.host, peer.address, peer.port) for peer in guard.policy.fixed_exceptions}
     assert (name, ip_address(service), 5432) in opened
 

@@ -11,9 +11,8 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
 from netpolicy.render.layers.capacity import KIB, MIB
-from netpolicy.render.guard import Guard
-from netpolicy.render.manifests.networkpolicy import network_policies
 from netpolicy.render.layers.pod_limits import TABLE
+from netpolicy.render.manifests.networkpolicy import network_policies
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import greedy, pods
 from tests.lab.cache import run
@@ -134,8 +133,7 @@ def test_the_metrics_are_open_to_the_monitoring_namespace_alone(stack, control, 
 
     def open_to(namespace):
         """Adds the gateway's policy as that setting renders it. The setting changes nothing else."""
-        facts = guard.facts.but(servers={"monitoring_namespace": namespace})
-        policy = network_policies(Guard(guard.intent, facts))["gateway"]
+        policy = network_policies(guard.with_options(servers={"monitoring_namespace": namespace}))["gateway"]
         policy["metadata"]["name"] = "monitored"
         apply(policy)
 

@@ -5,7 +5,7 @@ import pytest
 from netpolicy import Policy
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.discovery import with_cluster_addresses
-from netpolicy.render.guard import Facts
+from netpolicy.render.guard import Guard
 from tests.lab import images, workloads
 from tests.lab.apiserver import ADDRESS, SERVICE_RANGE, running_api_server
 from tests.lab.node import STATE, get, guard_objects, kubectl
@@ -31,7 +31,7 @@ def test_what_exists_is_refused_before_any_change(node):
 
     kubectl("label", "namespace", "taken", "pod-security.kubernetes.io/enforce=baseline")
     stack.configure(create_namespace=False)
-    assert "namespace taken enforces Pod Security baseline" in stack.failed_up()
+    assert "Namespace taken: its Pod Security level refuses the firewall container" in stack.failed_up()
     assert guard_objects("taken") == []
 
     kubectl("create", "namespace", "taken-guard")
@@ -91,6 +91,7 @@ def test_the_providers_cluster_option_is_followed(node, other_cluster, monkeypat
 def test_a_cluster_without_service_cidr_objects_still_tells_its_range(other_cluster):
     cluster = Cluster(str(other_cluster))
     assert list(cluster.list("ServiceCIDR")) == []
-    facts = Facts(namespace="agents", image="guard", egress="gateway")
-    facts = with_cluster_addresses(facts, Policy(cluster_cidrs=["10.244.0.0/16"]), cluster)
-    assert ([str(cidr) for cidr in facts.service_cidrs], facts.families) == ([SERVICE_RANGE], (4,))
+    found = with_cluster_addresses(
+        Guard.for_review(Policy(cluster_cidrs=["10.244.0.0/16"]), "agents", "guard"), cluster
+    ).found
+    assert ([str(cidr) for cidr in found.service_cidrs], found.families) == ([SERVICE_RANGE], (4,))

@@ -13,9 +13,6 @@ from tests.lab import images
 from tests.lab.cache import cached, run
 from tests.lab.sealed import is_sealed
 
-IMAGES = {"Debian 13": images.guard, "Debian 12": images.released_guard}
-CURRENT = "Debian 13"
-
 _ENTER = f"""root=$1 config=$2; shift 2
 mount --bind -o ro "$root" "$root"
 mount --bind "$config" "$root{FOLDER}"
@@ -30,15 +27,10 @@ _AS_USER = ("setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups", "
 _AS_FIREWALL = ("setpriv", "--bounding-set=-all,+net_admin")
 
 
-def install():
-    for image in IMAGES:
-        files_of(image)
-
-
 @cache
-def files_of(image):
-    """The folder into which its layers are unpacked."""
-    archive = IMAGES[image]()
+def install():
+    """The folder into which the image's layers are unpacked."""
+    archive = images.guard()
 
     def unpack(folder):
         with tarfile.open(archive) as layers:
@@ -49,14 +41,14 @@ def files_of(image):
                 (folder / layer).unlink()
         (folder / FOLDER.lstrip("/")).mkdir(parents=True)
 
-    return cached("image-files", [str(archive)], unpack, f"unpacking the guard's image on {image}")
+    return cached("image-files", [str(archive)], unpack, "unpacking the guard's image")
 
 
-def in_image(command, config, image=CURRENT, net_admin=False):
+def in_image(command, config, net_admin=False):
     """The command line that runs `command` there, in the mounted folder `config`."""
     assert is_sealed(), "run this through python -m tests.lab"
     user = _AS_FIREWALL if net_admin else _AS_USER
-    return ["unshare", "--mount", "sh", "-ec", _ENTER, "", files_of(image), config, *user, "--no-new-privs", *command]
+    return ["unshare", "--mount", "sh", "-ec", _ENTER, "", install(), config, *user, "--no-new-privs", *command]
 
 
 def write_config(folder, files):
@@ -68,7 +60,7 @@ def write_config(folder, files):
 
 
 def nft_command():
-    """The current image's nft. It needs no mounts, and so is quick enough for every call."""
-    root = files_of(CURRENT)
+    """The image's nft. It needs no mounts, and so is quick enough for every call."""
+    root = install()
     libraries = root / "usr/lib/x86_64-linux-gnu"
     return [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, root / "usr/sbin/nft"]

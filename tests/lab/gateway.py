@@ -11,11 +11,11 @@ import httpx
 
 from netpolicy.core import ports
 from netpolicy.render.layers.haproxy import haproxy_files
+from netpolicy.render.layers.unbound import launcher, unbound_files
 from netpolicy.render.layout import GATEWAY
 from netpolicy.render.manifests.servers import SERVERS
-from netpolicy.render.layers.unbound import launcher, unbound_files
 from tests.lab.cache import run
-from tests.lab.container import CURRENT, in_image, write_config
+from tests.lab.container import in_image, write_config
 from tests.lab.network import own, within
 from tests.lab.waiting import eventually
 
@@ -71,10 +71,10 @@ def running_resolver(policy, namespace, cluster=None):
 
 
 @contextmanager
-def running(command, files, namespace, port, image=CURRENT):
+def running(command, files, namespace, port):
     """Yields the path of the server's log, which lies among its files."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
-        command = in_image(command, write_config(Path(folder), files), image)
+        command = in_image(command, write_config(Path(folder), files))
         server = within(namespace, lambda: subprocess.Popen(command, stdout=output, stderr=output))
 
         def listening():

@@ -14,7 +14,6 @@ from tests.lab.cache import cached, run
 
 GUARD, AGENT, BARE, SERVICES = (f"lab.test/{name}:1" for name in ("guard", "agent", "bare", "services"))
 NEXT_GUARD = "lab.test/guard:2"  # the same image under another tag
-RELEASED_GUARD = "lab.test/guard:released"
 _FOR_THE_IMAGE = ("--python-version=3.13", "--only-binary=:all:", "--constraint", LOCK)
 
 
@@ -26,8 +25,10 @@ def _build(archive, tag, containerfile, context, base, *more):
         run(*buildah, "push", tag, f"docker-archive:{archive}:{tag}")
 
 
-def _base(suite="trixie"):
-    """Stands in for debian:trixie-slim or another suite's, and trusts the lab's authority."""
+def _base():
+    """Stands in for debian:trixie-slim, and trusts the lab's authority."""
+
+    suite = "trixie"
 
     def build(folder):
         trust = "/usr/local/share/ca-certificates"
@@ -61,18 +62,6 @@ def guard():
             _build(folder / "image.tar", GUARD, containerfile, context, f"docker-archive:{base}", wheels)
 
     return cached("guard-image", [containerfile, str(base), LOCK], build, "building the guard image") / "image.tar"
-
-
-def released_guard():
-    """The image of version 0.1.0, on Debian 12. A stack keeps it through an upgrade of our code."""
-    containerfile = """ARG BASE
-FROM $BASE
-RUN apt-get update \\
- && apt-get install --yes --no-install-recommends ca-certificates haproxy nftables python3-dnspython unbound \\
- && rm -rf /var/lib/apt/lists/*
-USER 65532:65532
-"""
-    return _image("released-guard", RELEASED_GUARD, containerfile, _base("bookworm"))
 
 
 def bare():

@@ -84,7 +84,7 @@ def all_addresses():
 def guarded(namespace, *containers):
     """A pod spec as `netpolicy patch` would make it."""
     deployed = read_deployed(Cluster(), namespace)
-    return protect({"containers": list(containers or [IDLE])}, deployed.policy, deployed.facts.image)
+    return protect({"containers": list(containers or [IDLE])}, deployed.guard.policy, deployed.guard.options.image)
 
 
 def manifest(namespace, spec):

@@ -97,9 +97,9 @@ class Stack:
         self.pulumi("stack", "import", "--file", state)
 
     @contextmanager
-    def as_released(self):
+    def as_released(self, commit=release.LAST):
         """Run the released version's code on this stack."""
-        self.variables = {"PYTHONPATH": str(release.source())}
+        self.variables = {"PYTHONPATH": str(release.source(commit))}
         try:
             yield
         finally:

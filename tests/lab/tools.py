@@ -61,9 +61,14 @@ def cluster_programs():
     )
 
 
+def kubernetes_version():
+    """Of the API server. The variable KUBERNETES names it."""
+    return os.environ.get("KUBERNETES") or "1.34"
+
+
 def api_server(version=None):
-    """The start of a command line for one that serves injection. The variable KUBERNETES names the default."""
-    match version or os.environ.get("KUBERNETES") or "1.34":
+    """The start of a command line for one that serves injection."""
+    match version or kubernetes_version():
         case "1.34":
             return [cluster_programs() / "bin/kube-apiserver", *_SERVE_INJECTION]
         case "1.37":

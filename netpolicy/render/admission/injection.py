@@ -4,18 +4,21 @@ Each mutation is a CEL expression that gives a JSON patch, and sees what the one
 and if they change the pod, all mutations run once more. So a second pass must change nothing that the first made.
 
 Invariants: every value enters CEL as a JSON literal. What a pod may not have is left in, for admission to name.
+No patch's value holds a list, a map or a struct of the pod's, only its scalars: from Kubernetes 1.37 those do not turn
+into JSON once any policy, ours or another's, has had a match condition. So a patch appends, copies or removes.
 """
 
 import json
 
 from netpolicy.core.policy import Policy
 from netpolicy.render.admission.validation import Admission, admission_name, bound_to, guarded_scope, resource_rule
-from netpolicy.render.pod.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
-from netpolicy.render.pod.forwarder import FORWARDER, forwarder
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import FIREWALL, FOLDER, NAME, STAND_IN, Manifest, labels, manifest
+from netpolicy.render.layout import FIREWALL, FOLDER, STAND_IN, Manifest, labels, manifest
+from netpolicy.render.pod.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
+from netpolicy.render.pod.forwarder import forwarder
+from netpolicy.render.pod.resources import FORWARDER_RESOURCES, MODEL_RESOURCES, has_resources
+from netpolicy.render.pod.security import NO_ROOM_FOR_THE_FIREWALL
 from netpolicy.render.pod.spec import (
-    FIREWALL_MEMORY,
     MOUNT,
     NO_PROXY_NAMES,
     OWN_PREFIX,
@@ -23,13 +26,10 @@ from netpolicy.render.pod.spec import (
     VOLUME,
     alias_names,
     firewall_container,
-    forwarder_resources,
     guard_variables,
-    resources,
     unprivileged,
     unproxied_hosts,
 )
-from netpolicy.render.pod.security import NO_ROOM_FOR_THE_FIREWALL
 
 _KINDS = ("initContainers", "containers")
 # Kubernetes calls a container invalid that has one of these and allowPrivilegeEscalation: false.
@@ -37,8 +37,10 @@ _ESCALATES = (
     "c.?securityContext.?privileged.orValue(false)"
     " || 'CAP_SYS_ADMIN' in c.?securityContext.?capabilities.?add.orValue([])"
 )
-_CPU_LIMIT, _CPU_REQUEST = (f"object.spec.containers[?0].?resources.?{key}.?cpu" for key in ("limits", "requests"))
-_REMOVAL = "JSONPatch{op: 'remove', path: '/spec/initContainers/' + string(i)}"
+_EARLY = "object.spec.?initContainers.orValue([])"
+
+Patches = list[str]
+"""Expressions that each give a list of patches."""
 
 
 class _Cel(str):
@@ -47,16 +49,17 @@ class _Cel(str):
 
 def injection(guard: Guard) -> Admission | None:
     """None where the cluster serves no MutatingAdmissionPolicy. Unless the guard is in force, it matches no pod."""
-    facts, policy = guard.facts, guard.policy
-    if not facts.injection:
+    options, policy = guard.options, guard.policy
+    if not guard.found.injection:
         return None
+    variables = guard_variables(policy)
     steps = [
-        *(step(kind) for kind in _KINDS for step in (_contexts, _mounts)),
-        *(_variables(kind, policy) for kind in _KINDS),
-        _firewall(facts.image),
-        *([_forwarder(sidecar)] if (sidecar := forwarder(policy, facts.image)) else []),
-        _pod(policy, facts.pull_secrets),
-        *([_host_aliases(policy)] if policy.exceptions else []),
+        _contexts() + _appended_in_each("volumeMounts", MOUNT, f"x.mountPath == '{FOLDER}'"),
+        *(_reference_kept(name) for name in NO_PROXY_NAMES if name in variables),
+        *map(_variable, variables),
+        _firewall(options.image),
+        *([_forwarder(sidecar)] if (sidecar := forwarder(policy, options.image)) else []),
+        _pod(policy, options.pull_secrets) + (_host_aliases(policy) if policy.exceptions else []),
     ]
     label_tests = (f"object.metadata.?labels[?'{k}'].orValue('') == '{v}'" for k, v in labels(STAND_IN).items())
     conditions = {
@@ -71,12 +74,12 @@ def injection(guard: Guard) -> Admission | None:
         "matchConstraints": {"resourceRules": [resource_rule("", "pods", "CREATE")]},
         "matchConditions": [{"name": name, "expression": test} for name, test in conditions.items()],
         "variables": [{"name": name, "expression": value} for name, value in _tables(policy).items()],
-        "mutations": [{"patchType": "JSONPatch", "jsonPatch": {"expression": step}} for step in steps],
+        "mutations": [{"patchType": "JSONPatch", "jsonPatch": {"expression": " + ".join(step)}} for step in steps],
     }
-    name, version = admission_name(facts.namespace, "injection"), {"apiVersion": facts.injection}
+    name, version = admission_name(options.namespace, "injection"), {"apiVersion": guard.found.injection}
     return Admission(
         manifest("MutatingAdmissionPolicy", name, spec=spec) | version,
-        manifest("MutatingAdmissionPolicyBinding", name, spec=bound_to(name, guarded_scope(facts))) | version,
+        manifest("MutatingAdmissionPolicyBinding", name, spec=bound_to(name, guarded_scope(options))) | version,
     )
 
 
@@ -91,118 +94,138 @@ def _tables(policy: Policy) -> dict[str, str]:
     return {name: json.dumps(table) for name, table in tables.items()}
 
 
-def _contexts(kind: str) -> str:
-    def default(path: str, value: object, unless: str = "false") -> str:
-        return _in_each(kind, f"!c.?{path.replace('/', '.?')}.hasValue() && !({unless})", path, value)
+def _contexts() -> Patches:
+    def default(path: str, value: object, unless: str = "false") -> Patches:
+        return _in_each(f"!c.?{path.replace('/', '.?')}.hasValue() && !({unless})", path, value)
 
-    drops = "c.?securityContext.?capabilities.?drop.orValue([])"
     pods_profile = f"object.spec.?securityContext.?seccompProfile.?type.orValue('{SECCOMP['type']}')"
-    patches = [
-        default("securityContext", {}),
-        _in_each(kind, "true", "securityContext/runAsNonRoot", True),
-        default("securityContext/allowPrivilegeEscalation", False, unless=_ESCALATES),
-        default("securityContext/seccompProfile", SECCOMP, unless=f"{pods_profile} != '{SECCOMP['type']}'"),
-        default("securityContext/capabilities", {}),
-        _in_each(kind, f"!('ALL' in {drops})", "securityContext/capabilities/drop", _Cel(f"{drops} + ['ALL']")),
+    return [
+        *default("securityContext", {}),
+        *_in_each("true", "securityContext/runAsNonRoot", True),
+        *default("securityContext/allowPrivilegeEscalation", False, unless=_ESCALATES),
+        *default("securityContext/seccompProfile", SECCOMP, unless=f"{pods_profile} != '{SECCOMP['type']}'"),
+        *default("securityContext/capabilities", {}),
+        *_appended_in_each("securityContext/capabilities/drop", "ALL", "x == 'ALL'"),
     ]
-    return " + ".join(patches)
 
 
-def _mounts(kind: str) -> str:
-    own = "c.?volumeMounts.orValue([])"
-    mounts = _Cel(f"{own} + {_literal([MOUNT])}")
-    return _in_each(kind, f"!{own}.exists(m, m.mountPath == '{FOLDER}')", "volumeMounts", mounts)
+def _index_of(variable: str) -> str:
+    """In the container `c`. Of two with one name, the last counts."""
+    return f"c.?env.orValue([]).map(e, e.name).lastIndexOf('{variable}')"
 
 
-def _variables(kind: str, policy: Policy) -> str:
-    own, ours = "c.?env.orValue([])", "variables.settings[e.name]"
-    lead, value = "", ours
-    if policy.proxy:
-        lists_hosts = f"e.name in {json.dumps(NO_PROXY_NAMES)}"
-        renamed = _literal({"name": _Cel(f"'{OWN_PREFIX}' + e.name"), "valueFrom": _Cel("e.valueFrom")})
-        lead = f"{own}.map(e, {lists_hosts} && has(e.valueFrom), dyn({renamed})) + "
+def _reference_kept(name: str) -> Patches:
+    """A variable that comes by valueFrom is copied to another name, just before itself."""
+    at = _index_of(name)
+    by_reference, path = f"{at} >= 0 && has(c.env[{at}].valueFrom)", f"env/' + string({at}) + '"
+    return [
+        *_in_each(by_reference, path, op="copy", source=path),
+        *_in_each(by_reference, f"{path}/name", OWN_PREFIX + name),
+    ]
+
+
+def _variable(name: str) -> Patches:
+    at, ours = _index_of(name), f"variables.settings['{name}']"
+    value = ours
+    if name in NO_PROXY_NAMES:
         hosts = (
-            f"has(e.valueFrom) ? ['$({OWN_PREFIX}' + e.name + ')'] : e.?value.orValue('') == {ours} ? []"
+            f"has(e.valueFrom) ? ['$({OWN_PREFIX}{name})'] : e.?value.orValue('') == {ours} ? []"
             " : e.?value.orValue('').split(',').filter(h, h != '' && !(h in variables.unproxied))"
         )
-        value = f"{lists_hosts} ? (({hosts}) + [string({ours})]).join(',') : {ours}"
-    updated = f"e.name in variables.settings ? dyn({_literal({'name': _Cel('e.name'), 'value': _Cel(value)})}) : e"
-    wanted = [{"name": name, "value": _Cel(f"variables.settings['{name}']")} for name in guard_variables(policy)]
-    missing = _missing(own, [variable for variable in wanted if variable["name"].isupper()])
-    return _in_each(kind, "true", "env", _Cel(f"{lead}{own}.map(e, {updated}) + {missing}"))
+        value = f"[c.env[{at}]].map(e, (({hosts}) + [string({ours})]).join(','))[0]"
+    updated = _in_each(f"{at} >= 0", f"env/' + string({at}) + '", {"name": name, "value": _Cel(value)}, op="replace")
+    added = _appended_in_each("env", {"name": name, "value": _Cel(ours)}, f"x.name == '{name}'")
+    return updated + added if name.isupper() else updated
 
 
-def _firewall(image: str) -> str:
-    genuine, early = firewall_container(image), "object.spec.?initContainers.orValue([])"
-    former = f"{early}.filter(c, c.name == '{FIREWALL}')[?0]"
-    mounts = f"{former}.?volumeMounts.orValue([]).filter(m, {IS_HARMLESS_MOUNT})"
-    cpu = _Cel(f"{_CPU_LIMIT}.value()")
-    usual = _resources(resources(cpu, FIREWALL_MEMORY, cpu), genuine["resources"])
-    firewall = genuine | {
-        "env": _Cel(f"{former}.?env.orValue([]).filter(e, {IS_HARMLESS_VARIABLE})"),
-        "volumeMounts": _Cel(f"{_literal([MOUNT])} + {mounts}"),
-        "resources": _Cel(f"size({former}.?resources.orValue({{}})) > 0 ? {former}.value().resources : {usual}"),
-        "imagePullPolicy": _Cel(f"{former}.?imagePullPolicy.orValue('')"),
-    }
-    return (
-        f"(has(object.spec.initContainers) ? [] : [{_set('initContainers', [])}])"
-        f" + {early}.transformList(i, c, c.name == '{FIREWALL}', {_REMOVAL}) + [{_set('initContainers/0', firewall)}]"
-    )
+def _firewall(image: str) -> Patches:
+    former = f"{_EARLY}.filter(c, c.name == '{FIREWALL}')[?0]"
+    pushed_down = f"initContainers/' + string({_EARLY}.map(c, c.name).indexOf('{FIREWALL}') + 1) + '"
+
+    def harmless(field: str, each: str, test: str) -> str:
+        copy = _patch(f"initContainers/0/{field}/-", op="copy", source=f"{pushed_down}/{field}/' + string(i) + '")
+        return f"{former}.?{field}.orValue([]).transformList(i, {each}, {test}, {copy})"
+
+    pulls = _Cel(f"{former}.?imagePullPolicy.orValue('')")
+    firewall = firewall_container(image) | {"env": [], "resources": _Cel(MODEL_RESOURCES), "imagePullPolicy": pulls}
+    kept = [harmless("env", "e", IS_HARMLESS_VARIABLE), harmless("volumeMounts", "m", IS_HARMLESS_MOUNT)]
+    return [_list_made("initContainers"), *_in_place_of_its_namesake(0, firewall, kept)]
 
 
-def _forwarder(sidecar: Manifest) -> str:
-    """Right after the firewall, in place of one that the pod has."""
-    own = _Cel(_resources(forwarder_resources(guaranteed=True), forwarder_resources(guaranteed=False)))
-    container = sidecar | {"securityContext": unprivileged(), "resources": own}
-    former = f"object.spec.initContainers.transformList(i, c, c.name == '{FORWARDER}', {_REMOVAL})"
-    return f"{former} + [{_set('initContainers/1', container)}]"
+def _forwarder(sidecar: Manifest) -> Patches:
+    container = sidecar | {"securityContext": unprivileged(), "resources": _Cel(FORWARDER_RESOURCES)}
+    return _in_place_of_its_namesake(1, container, [])
 
 
-def _resources(guaranteed: Manifest, burstable: Manifest) -> str:
-    return (
-        "size(object.spec.?resources.orValue({})) > 0 ? dyn({})"
-        f" : {_CPU_LIMIT}.hasValue() && {_CPU_LIMIT} == {_CPU_REQUEST} ? {_dyn(guaranteed)}"
-        f" : {_dyn(burstable)}"
-    )
-
-
-def _pod(policy: Policy, pull_secrets: tuple[str, ...]) -> str:
-    options = _Cel("object.spec.?dnsConfig.?options.orValue([])")
-    patches = [
-        _set("dnsPolicy", "None"),
-        _set("dnsConfig", {"nameservers": [str(address) for address in policy.resolver], "options": options}),
+def _in_place_of_its_namesake(position: int, container: Manifest, kept: Patches) -> Patches:
+    """Inserts an init container. It keeps the namesake's resources, and what `kept` copies."""
+    is_namesake, pushed_down = f"c.name == '{container['name']}'", "initContainers/' + string(i + 1) + '"
+    resources = _patch(f"initContainers/{position}/resources", op="copy", source=f"{pushed_down}/resources")
+    return [
+        f"[{_patch(f'initContainers/{position}', container)}]",
+        *kept,
+        f"{_EARLY}.transformList(i, c, {is_namesake} && {has_resources('c')}, {resources})",
+        f"{_EARLY}.transformList(i, c, {is_namesake}, {_patch(pushed_down, op='remove')})",
     ]
-    if pull_secrets:
-        own = "object.spec.?imagePullSecrets.orValue([])"
-        secrets = [{"name": name} for name in dict.fromkeys(pull_secrets)]
-        patches.append(_set("imagePullSecrets", _Cel(f"{own} + {_missing(own, secrets)}")))
-    volume = f"has(object.spec.volumes) ? {_set('volumes/-', VOLUME)} : {_set('volumes', [VOLUME])}"
-    has_volume = f"object.spec.?volumes.orValue([]).exists(v, v.name == '{NAME}')"
-    return f"[{', '.join(patches)}] + ({has_volume} ? [] : [{volume}])"
 
 
-def _host_aliases(policy: Policy) -> str:
+def _pod(policy: Policy, pull_secrets: tuple[str, ...]) -> Patches:
+    resolver = [str(address) for address in policy.resolver]
+    dns = {"dnsPolicy": "None", "dnsConfig/nameservers": resolver, "dnsConfig/searches": []}
+    patches = [
+        _when("!has(object.spec.dnsConfig)", _patch("dnsConfig", {})),
+        f"[{', '.join(_patch(path, value) for path, value in dns.items())}]",
+        _list_made("volumes"),
+        _appended("volumes", VOLUME),
+    ]
+    secrets = [_appended("imagePullSecrets", {"name": name}) for name in dict.fromkeys(pull_secrets)]
+    return [*patches, _list_made("imagePullSecrets"), *secrets] if secrets else patches
+
+
+def _host_aliases(policy: Policy) -> Patches:
     own, names = "object.spec.?hostAliases.orValue([])", "a.?hostnames.orValue([])"
     merged = f"{names}.filter(h, !(h in variables.aliased)) + variables.aliases[?a.ip].orValue([])"
     kept = f"{own}.map(a, {_dyn({'ip': _Cel('a.ip'), 'hostnames': _Cel(merged)})}).filter(a, size(a.hostnames) > 0)"
     new = _dyn({"ip": _Cel("ip"), "hostnames": _Cel("variables.aliases[ip]")})
     added = f"[{own}.map(a, a.ip)].map(taken, {json.dumps(list(alias_names(policy)))}.map(ip, !(ip in taken), {new}))"
-    return f"[{_set('hostAliases', _Cel(f'{kept} + {added}[0]'))}]"
+    return [f"[{_patch('hostAliases', _Cel(f'{kept} + {added}[0]'))}]"]
 
 
-def _missing(own: str, entries: list[dict[str, str]]) -> str:
-    """Those entries whose name the list `own` lacks."""
-    return f"{_literal(entries)}.filter(ours, !{own}.exists(e, e.?name.orValue('') == ours.name))"
+def _list_made(field: str) -> str:
+    return _when(f"size(object.spec.?{field}.orValue([])) == 0", _patch(field, []))
 
 
-def _in_each(kind: str, condition: str, path: str, value: object) -> str:
-    """Sets `path` in each container `c` of this kind that meets the condition."""
-    patch = f"JSONPatch{{op: 'add', path: '/spec/{kind}/' + string(i) + '/{path}', value: {_literal(value)}}}"
-    return f"object.spec.?{kind}.orValue([]).transformList(i, c, c.name != '{FIREWALL}' && {condition}, {patch})"
+def _appended(field: str, entry: Manifest) -> str:
+    """To a list of the pod's, unless it has an entry of that name."""
+    is_there = f"object.spec.?{field}.orValue([]).exists(x, x.?name.orValue('') == {json.dumps(entry['name'])})"
+    return _when(f"!{is_there}", _patch(f"{field}/-", entry))
 
 
-def _set(path: str, value: object) -> str:
-    return f"JSONPatch{{op: 'add', path: '/spec/{path}', value: {_literal(value)}}}"
+def _appended_in_each(path: str, entry: object, is_there: str) -> Patches:
+    """To a list of each container's, unless one of its entries `x` is there already."""
+    own = f"c.?{path.replace('/', '.?')}.orValue([])"
+    return [*_in_each(f"size({own}) == 0", path, []), *_in_each(f"!{own}.exists(x, {is_there})", f"{path}/-", entry)]
+
+
+def _in_each(condition: str, path: str, value: object = None, *, op: str = "add", source: str = "") -> Patches:
+    """One patch in each container `c` but the firewall that meets the condition."""
+    patches = []
+    for kind in _KINDS:
+        container = f"{kind}/' + string(i) + '/"
+        patch = _patch(container + path, value, op=op, source=source and container + source)
+        test = f"c.name != '{FIREWALL}' && {condition}"
+        patches.append(f"object.spec.?{kind}.orValue([]).transformList(i, c, {test}, {patch})")
+    return patches
+
+
+def _when(condition: str, patch: str) -> str:
+    return f"({condition} ? [{patch}] : [])"
+
+
+def _patch(path: str, value: object = None, *, op: str = "add", source: str = "") -> str:
+    """The paths are below the pod's spec. They go between single quotes, which they may close to splice in an index."""
+    more = f", from: '/spec/{source}'" if source else "" if value is None else f", value: {_literal(value)}"
+    return f"JSONPatch{{op: '{op}', path: '/spec/{path}'{more}}}"
 
 
 def _literal(value: object) -> str:

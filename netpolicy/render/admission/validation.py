@@ -7,18 +7,20 @@ import json
 import re
 from typing import NamedTuple
 
-from netpolicy.render.pod.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
-from netpolicy.render.guard import Facts, Guard
+from netpolicy.render.facts import Options
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import (
     FIREWALL,
     MATCHES_NOTHING,
     NAME,
+    NO_EGRESS,
     PREDATES_LABEL,
     Manifest,
     manifest,
     servers_namespace,
 )
-from netpolicy.render.pod.spec import firewall_container
+from netpolicy.render.pod.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
+from netpolicy.render.pod.registries import Registries, images_in_cel, registry_ban
 from netpolicy.render.pod.security import (
     CONTAINER_BANS,
     EXECUTOR_CONTAINER_BANS,
@@ -29,7 +31,7 @@ from netpolicy.render.pod.security import (
     SETTINGS,
     Ban,
 )
-from netpolicy.render.pod.registries import Registries, images_in_cel, registry_ban
+from netpolicy.render.pod.spec import firewall_container
 
 EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings")  # those that every version has
 
@@ -66,15 +68,15 @@ class Admission(NamedTuple):
 
 def executor_admission(guard: Guard) -> dict[str, Admission]:
     """By subject."""
-    facts, pulls = guard.facts, registry_ban(registries_of(guard))
-    namespace, scope = facts.namespace, guarded_scope(facts)
+    options, pulls = guard.options, registry_ban(registries_of(guard))
+    namespace, scope = options.namespace, guarded_scope(options)
     bans = _bans([*EXECUTOR_POD_BANS, pulls], EXECUTOR_CONTAINER_BANS)
     verdicts = ", ".join(f"{ban.expression} ? '' : {json.dumps(ban.message)}" for ban in bans)
     new_pods = _admission(
         admission_name(namespace, "pods"),
         scope,
         [resource_rule("", "pods", "CREATE")],
-        [_can_be_and_is_guarded(), *_genuine_firewall(facts), _our_resolver(facts), *_settings(f", or {_GUARD_IT}")],
+        [_can_be_and_is_guarded(), *_genuine_firewall(guard), _our_resolver(guard), *_settings(f", or {_GUARD_IT}")],
         containers=_ALL_BUT_THE_FIREWALL,
         images=images_in_cel("object"),
         refusals=f"[{verdicts}].filter(reason, reason != '').join('; ')",
@@ -107,14 +109,16 @@ def executor_admission(guard: Guard) -> dict[str, Admission]:
         name=f"{_IS_BINDING} ? '' : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
     )
     by_subject = dict(zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, settings), strict=True))
-    return by_subject | {"services": _no_claims_to_addresses(facts)}
+    return by_subject | {"services": _no_claims_to_addresses(options)}
 
 
 def registries_of(guard: Guard) -> Registries:
-    return Registries.of(guard.policy, guard.facts.registries or (), guard.facts.images)
+    return Registries.of(
+        guard.policy, (*guard.options.image_registries, *(guard.carried.registries or ())), guard.images
+    )
 
 
-def server_admission(facts: Facts) -> Admission:
+def server_admission(options: Options) -> Admission:
     """Pod Security `restricted` for the servers' namespace. It names no image, so that it never holds up a rollout."""
     firewalls = f"object.spec.?initContainers.orValue([]).filter(c, c.name == '{FIREWALL}')"
     harmless = (
@@ -123,8 +127,8 @@ def server_admission(facts: Facts) -> Admission:
         " && !c.securityContext.?privileged.orValue(false) && !has(c.ports))"
     )
     return _admission(
-        admission_name(facts.namespace, "servers"),
-        _named(servers_namespace(facts.namespace)),
+        admission_name(options.namespace, "servers"),
+        _named(servers_namespace(options.namespace)),
         [resource_rule("", "pods", "CREATE"), resource_rule("", "pods/ephemeralcontainers", "UPDATE")],
         [_Rule(harmless, f"{FIREWALL} must not be altered"), *_bans(POD_BANS, CONTAINER_BANS), *_settings()],
         containers=f"({_ALL_BUT_THE_FIREWALL}).map(c, dyn(c))"
@@ -142,9 +146,9 @@ def admitted_images(policy: Manifest) -> list[str]:
     return [json.loads(literal) for literal in re.findall(r'"(?:[^"\\]|\\.)*"', rule)]
 
 
-def guarded_scope(facts: Facts) -> dict[str, str]:
+def guarded_scope(options: Options) -> dict[str, str]:
     """The labels of the namespace in which pods must be guarded."""
-    return _named(facts.namespace) | ({} if facts.in_force else MATCHES_NOTHING)
+    return _named(options.namespace) | ({} if options.in_force else MATCHES_NOTHING)
 
 
 def bound_to(policy: str, scope: dict[str, str]) -> Manifest:
@@ -171,9 +175,9 @@ def _can_be_and_is_guarded() -> _Rule:
     )
 
 
-def _genuine_firewall(facts: Facts) -> Rules:
+def _genuine_firewall(guard: Guard) -> Rules:
     """The one container that may hold NET_ADMIN: our image and command, on our rules, with nothing slipped in."""
-    genuine = firewall_container(facts.image)
+    genuine = firewall_container(guard.options.image)
     first = "object.spec.initContainers[0]"
     extras = ("args", "envFrom", "lifecycle", "ports", "restartPolicy", "volumeDevices")
     options = ("appArmorProfile", "procMount", "seLinuxOptions")
@@ -199,8 +203,10 @@ def _genuine_firewall(facts: Facts) -> Rules:
 
     return [
         _Rule(
-            f"{_IMAGE} in {json.dumps(facts.images)}",
+            f"{_IMAGE} in {json.dumps(guard.images)}",
             f"{FIREWALL} must run the guard's current image, or one that it has kept: {_GUARD_IT}",
+            f"'{FIREWALL} must run the image of the guard, or one that it has kept, and has ' + {_IMAGE}"
+            f" + '. If a webhook made that of it, set the image of the guard to it. Otherwise {_GUARD_IT}'",
         ),
         _Rule(
             " && ".join(unchanged),
@@ -212,8 +218,8 @@ def _genuine_firewall(facts: Facts) -> Rules:
     ]
 
 
-def _our_resolver(facts: Facts) -> _Rule:
-    addresses = [str(address) for address in facts.resolver]
+def _our_resolver(guard: Guard) -> _Rule:
+    addresses = [str(address) for address in guard.found.resolver]
     return _Rule(
         f"object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == {json.dumps(addresses)}"
         " && !has(object.spec.dnsConfig.searches)",
@@ -239,8 +245,8 @@ def _firewall_stays() -> Rules:
 def _no_widening() -> Rules:
     return [
         _Rule(
-            f"variables.name != '{NAME}' || {_GUARD_OWNER}",
-            f"{NAME} belongs to the guard: change the policy and run pulumi up",
+            f"!(variables.name in {json.dumps([NAME, NO_EGRESS])}) || {_GUARD_OWNER}",
+            "this object belongs to the guard: change the policy and run pulumi up",
         ),
         _Rule(
             f"variables.name == '{NAME}' || object == null || dyn(object).?spec.?egress.orValue([]).size() == 0",
@@ -251,7 +257,7 @@ def _no_widening() -> Rules:
     ]
 
 
-def _no_claims_to_addresses(facts: Facts) -> Admission:
+def _no_claims_to_addresses(options: Options) -> Admission:
     """Every node sends traffic for a Service's external addresses to its pods, whoever those addresses belong to.
 
     A Service keeps those that it has. A load balancer's are written by its controller, which serves all namespaces.
@@ -274,8 +280,8 @@ def _no_claims_to_addresses(facts: Facts) -> Admission:
         ),
     ]
     return _admission(
-        admission_name(facts.namespace, "services"),
-        guarded_scope(facts),
+        admission_name(options.namespace, "services"),
+        guarded_scope(options),
         [resource_rule("", "services", "CREATE", "UPDATE"), resource_rule("", "services/status", "UPDATE")],
         rules,
         external=added("?spec.?externalIPs.orValue([])"),

@@ -35,6 +35,8 @@ class Capacity:
     queries_per_second: int = QUERIES_PER_SECOND
     buffer: int = _USUAL_BUFFER
     """The bytes of each of the two socket buffers toward the Internet."""
+    threads: int = 2
+    """Left to itself, HAProxy starts one for each of the node's cores, whatever its CPU limit."""
 
     @property
     def memory(self) -> int:

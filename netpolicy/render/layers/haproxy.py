@@ -90,6 +90,7 @@ def _config(policy: Policy, capacity: Capacity) -> str:
     lookup = "if !denied needs_lookup"
     return f"""{HEADER}global
   log stdout format raw local0
+  nbthread {capacity.threads}
   # The sum of the frontends' own limits, so that none can take another's place.
   maxconn {capacity.connections + 2 * _REFUSALS + 2 * _OBSERVERS}
   # Fixed, so that stalled connections fit the memory limit. Linux doubles each figure.

@@ -19,13 +19,15 @@ from netpolicy.render.text import HEADER, address_text, block, network_text, por
 
 TABLE = "netpolicy"
 PROBE_TABLE = "netpolicy_probe"
+# Raise it when the rules of an unchanged policy must replace those of running pods, as when a hole is closed.
+RULES_REVISION = 1
 
 _IP = {4: "ip", 6: "ip6"}
 _ELEMENTS_A_LINE = 6
 _INBOUND = "0x10000000"  # one bit of the conntrack mark
-_REFUSED = "0x20000000"  # another
-_NO_PROBE = f"meta l4proto {{ tcp, udp }} th sport != {ports.PROBE_SOURCES[0]}-{ports.CANARY_SOURCES[-1]}"
-_PROBE = f"meta l4proto {{ tcp, udp }} th sport {port_range(ports.PROBE_SOURCES)}"
+_PROBE = (
+    f"meta priority 0:{ports.PROBE_PRIORITY} meta l4proto {{ tcp, udp }} th sport {port_range(ports.PROBE_SOURCES)}"
+)
 _SAFETY_CHECK = f'oif lo {_PROBE} th dport {ports.SAFETY_CHECK} accept comment "verification: is {PROBE_TABLE} loaded?"'
 
 
@@ -73,17 +75,12 @@ def _table(policy: Policy, openings: list[str], dials_out: bool, more: str = "")
   }}
 
   chain refuse {{
-    {_NO_PROBE} ct mark set ct mark | {_REFUSED} comment "not a probe"
     meta l4proto tcp reject with tcp reset
     reject with icmpx port-unreachable
   }}
 {more}
   chain egress {{
     type filter hook output priority filter; policy drop;
-    # Our refusals carry ECT(1). The kernel counts that in /proc/net, which `netpolicy denials` reads unprivileged.
-    oif lo ct mark & {_REFUSED} != 0 meta nfproto ipv4 ip ecn set ect1
-    oif lo ct mark & {_REFUSED} != 0 meta nfproto ipv6 @nh,0,16 set 0x6010 comment "`ip6 ecn set` fails in nft 1.0.6"
-
     ct direction reply ct mark & {_INBOUND} != 0 accept comment "replies to inbound requests and kubelet probes"
     oif lo tcp flags & rst == rst accept comment "our own refusals"
     oif lo ct state related meta l4proto {{ icmp, icmpv6 }} accept comment "our own refusals"

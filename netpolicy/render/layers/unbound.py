@@ -13,8 +13,8 @@ from netpolicy.core import ports
 from netpolicy.core.names import canonical_name, patterns_for
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
-from netpolicy.render.text import HEADER, block, document, program
 from netpolicy.render.layers.unbound_running import RUNNING
+from netpolicy.render.text import HEADER, block, document, program
 
 SINKS = {4: "0.0.0.0", 6: "::"}
 RECORD_TYPES = {4: "A", 6: "AAAA"}

@@ -15,12 +15,15 @@ from netpolicy.core.fields import distinct
 from netpolicy.core.peers import Endpoint, MovingDependency
 from netpolicy.core.ranges import WELL_KNOWN_NAT64, Network
 from netpolicy.core.table import collapse
-from netpolicy.render.guard import EgressPath, Facts, FoundService, Guard, ServicePort
+from netpolicy.render.facts import EgressPath, FoundService, Options, ServicePort
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import (
     CANARY,
     GATEWAY,
     MATCHES_NOTHING,
     NAME,
+    NO_EGRESS,
+    NO_EGRESS_LABEL,
     PREDATES_LABEL,
     RESOLVER,
     STAND_IN,
@@ -33,6 +36,8 @@ from netpolicy.render.layout import (
 # An update writes this twin of the resolver's policy first, and the resolver's own only once the new pods serve.
 # Policies add up, so the old pods keep their upstreams meanwhile, and for good if the new ones never start.
 NEXT_RESOLVER = "resolver-next"
+
+_NODE_LOCAL_DNS = {"k8s-app": "node-local-dns"}
 
 # Not ::/0, which would need ::ffff:0:0/96 as an exception: the API server refuses that.
 _UNICAST = (ip_network("0.0.0.0/0"), ip_network("2000::/3"), WELL_KNOWN_NAT64)
@@ -53,26 +58,28 @@ _LISTENERS = _with_rare(_tcp(ports.GATEWAY_PINNED, ports.GATEWAY_SNI))
 
 
 def network_policies(guard: Guard) -> dict[str, Manifest]:
-    """By name: the executors' policy, and those of the servers' namespace."""
-    facts, rules = guard.facts, _Rules(guard)
-    executors, stand_in = _pods(facts.namespace), rules.server(STAND_IN)
+    """By name: those of the executors' namespace, and those of the servers'."""
+    options, rules = guard.options, _Rules(guard)
+    executors = _pods(options.namespace) | {"podSelector": {"matchExpressions": [_lacks(NO_EGRESS_LABEL)]}}
+    stand_in = rules.server(STAND_IN)
     to_resolver = _to([rules.server(RESOLVER)], _OUR_DNS)
     of_executors = [
         *to_resolver,
-        *(rule for path in (guard.path, *facts.earlier_paths) for rule in rules.way_out(path)),
+        *(rule for path in (guard.path, *guard.carried.earlier_paths) for rule in rules.way_out(path)),
         *(rule for _, opened in openings(guard) for rule in opened),
-        *(rule for opened in (facts.earlier_openings or {}).values() for rule in opened),
+        *(rule for opened in (guard.carried.earlier_openings or {}).values() for rule in opened),
         *_to([rules.server(CANARY)], _tcp(ports.CANARY_OPEN)),
     ]
     of_resolver = {
         "ingress": _from([executors, rules.server(GATEWAY), stand_in], _OUR_DNS),
         "egress": rules.to_upstreams() + rules.to_cluster_dns(),
     }
-    monitoring = facts.servers.monitoring_namespace
+    monitoring = options.servers.monitoring_namespace
     from_monitoring = _from([_pods(monitoring)], _tcp(ports.GATEWAY_METRICS)) if monitoring else []
-    home = servers_namespace(facts.namespace)
+    home = servers_namespace(options.namespace)
     policies = [
-        _policy(facts.namespace, NAME, _guarded_pods(facts), egress=of_executors),
+        _policy(options.namespace, NO_EGRESS, _pods_without_egress(options), egress=[]),
+        _policy(options.namespace, NAME, _guarded_pods(guard), egress=of_executors),
         _policy(home, "default-deny", {}, ingress=[], egress=[]),
         _policy(home, RESOLVER, _role(RESOLVER), **of_resolver),
         _policy(home, NEXT_RESOLVER, _role(RESOLVER), **of_resolver),
@@ -88,7 +95,7 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
             home,
             STAND_IN,
             _role(STAND_IN),
-            egress=to_resolver + (rules.way_out(guard.path) if facts.egress != "direct" else []),
+            egress=to_resolver + (rules.way_out(guard.path) if options.egress != "direct" else []),
         ),
     ]
     return {policy["metadata"]["name"]: policy for policy in policies}
@@ -107,7 +114,7 @@ class _Rules:
     guard: Guard
 
     def server(self, role: str) -> Manifest:
-        return _pods(servers_namespace(self.guard.facts.namespace), labels(role))
+        return _pods(servers_namespace(self.guard.options.namespace), labels(role))
 
     def way_out(self, path: EgressPath) -> list[Manifest]:
         if path.proxy:
@@ -122,22 +129,23 @@ class _Rules:
     def to_moving(self, peer: MovingDependency) -> list[Manifest]:
         if not (blocks := self._blocks(self.guard.policy.ranges_of(peer))):
             raise PolicyError(
-                f"exceptions: this cluster speaks IPv{self.guard.facts.families[0]} alone, "
+                f"exceptions: this cluster speaks IPv{self.guard.found.families[0]} alone, "
                 f"and the cidrs of {peer.host} have no such range"
             )
         return _to([_pods(peer.pods.namespace, peer.pods.labels)] if peer.pods else blocks, _tcp(peer.port))
 
     def to_cluster_dns(self) -> list[Manifest]:
-        """By address too, since a cache on each node may answer in the Service's place."""
-        if not (service := self.guard.facts.cluster_dns):
+        """A cache on each node may answer in the Service's place: at its address or, under Cilium, as a pod."""
+        if not (service := self.guard.found.cluster_dns):
             return []
-        return _to_service(service, service.ports) + _to(self._blocks(map(ip_network, service.addresses)), _DNS)
+        caches = [*self._blocks(map(ip_network, service.addresses)), _pods(service.namespace, _NODE_LOCAL_DNS)]
+        return _to_service(service, service.ports) + _to(caches, _DNS)
 
     def to_upstreams(self) -> list[Manifest]:
         if blocks := self._blocks(ip_network(upstream.address) for upstream in self.guard.intent.upstreams):
             return _to(blocks, _tcp(ports.DNS_OVER_TLS))
         raise PolicyError(
-            f"upstreams: this cluster speaks IPv{self.guard.facts.families[0]} alone, and none of them does"
+            f"upstreams: this cluster speaks IPv{self.guard.found.families[0]} alone, and none of them does"
         )
 
     def to_internet(self) -> list[Manifest]:
@@ -154,7 +162,7 @@ class _Rules:
         return [{"ipBlock": {"cidr": str(network)}} for network in collapse(self._of_cluster_families(networks))]
 
     def _of_cluster_families(self, networks: Iterable[Network]) -> Iterator[Network]:
-        return (network for network in networks if network.version in self.guard.facts.families)
+        return (network for network in networks if network.version in self.guard.found.families)
 
 
 def _to_service(service: FoundService, opened: Iterable[ServicePort]) -> list[Manifest]:
@@ -163,10 +171,21 @@ def _to_service(service: FoundService, opened: Iterable[ServicePort]) -> list[Ma
     return _to([_pods(service.namespace, service.selector)], on) if on else []
 
 
-def _guarded_pods(facts: Facts) -> Manifest:
-    if not facts.in_force:
+def _guarded_pods(guard: Guard) -> Manifest:
+    if not guard.options.in_force:
         return {"matchLabels": MATCHES_NOTHING}
-    return {"matchExpressions": [{"key": PREDATES_LABEL, "operator": "DoesNotExist"}]} if facts.adopting else {}
+    passed_over = [NO_EGRESS_LABEL, PREDATES_LABEL] if guard.found.adopting else [NO_EGRESS_LABEL]
+    return {"matchExpressions": [_lacks(label) for label in passed_over]}
+
+
+def _pods_without_egress(options: Options) -> Manifest:
+    if not options.in_force:
+        return {"matchLabels": MATCHES_NOTHING}
+    return {"matchExpressions": [{"key": NO_EGRESS_LABEL, "operator": "Exists"}]}
+
+
+def _lacks(label: str) -> Manifest:
+    return {"key": label, "operator": "DoesNotExist"}
 
 
 def _role(role: str) -> Manifest:

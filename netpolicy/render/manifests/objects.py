@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from netpolicy.core.document import PolicyError
-from netpolicy.render.admission.validation import Admission, executor_admission, server_admission
-from netpolicy.render.manifests.archive import stored_bytes
-from netpolicy.render.guard import Guard
 from netpolicy.render.admission.injection import injection
+from netpolicy.render.admission.validation import Admission, executor_admission, server_admission
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import (
     MAX_OBJECT_BYTES,
     NAME,
@@ -18,6 +17,7 @@ from netpolicy.render.layout import (
     manifest,
     servers_namespace,
 )
+from netpolicy.render.manifests.archive import stored_bytes
 from netpolicy.render.manifests.networkpolicy import network_policies
 from netpolicy.render.manifests.pod_config import pod_files
 from netpolicy.render.manifests.servers import SERVERS, ServerObjects
@@ -62,24 +62,26 @@ class Manifests:
 
 def manifests(guard: Guard) -> Manifests:
     """Raises PolicyError for a guard that no cluster could hold."""
-    facts, home = guard.facts, servers_namespace(guard.facts.namespace)
+    options, found, home = guard.options, guard.found, servers_namespace(guard.options.namespace)
     _check_counts(guard)
     # Pod Security cannot exempt the firewall container, so our admission policies stand in for it.
     namespaces = {"servers": manifest("Namespace", home, labels=PRIVILEGED)}
-    if facts.owns_namespace:
-        namespaces["executors"] = manifest("Namespace", facts.namespace, labels=PRIVILEGED if facts.in_force else {})
+    if options.owns_namespace:
+        namespaces["executors"] = manifest(
+            "Namespace", options.namespace, labels=PRIVILEGED if options.in_force else {}
+        )
     rendered = Manifests(
         namespaces=namespaces,
         services={
-            role: service(role, home, addresses, rare_targets=bool(facts.socket_balancing))
-            for role, addresses in facts.services.items()
+            role: service(role, home, addresses, rare_targets=bool(found.socket_balancing))
+            for role, addresses in found.services.items()
         },
-        servers={role: server.objects(guard) for role, server in SERVERS.items() if role in facts.services},
+        servers={role: server.objects(guard) for role, server in SERVERS.items() if role in found.services},
         network_policies=network_policies(guard),
-        server_admission=server_admission(facts),
+        server_admission=server_admission(options),
         executor_admission=executor_admission(guard),
         injection=injection(guard),
-        pod_config=manifest("ConfigMap", NAME, facts.namespace, data=pod_files(guard)),
+        pod_config=manifest("ConfigMap", NAME, options.namespace, data=pod_files(guard)),
     )
     for each in rendered:
         _check_size(each)

@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator
 from importlib.resources import files
 
 from netpolicy.render.admission.validation import admission_name
-from netpolicy.render.guard import Facts
+from netpolicy.render.facts import Options
 from netpolicy.render.layout import NAME, VERIFY, Manifest, labels, manifest, servers_namespace
-from netpolicy.render.pod.spec import resources, unprivileged, with_pull_secrets
+from netpolicy.render.pod.resources import resources
+from netpolicy.render.pod.spec import unprivileged, with_pull_secrets
 
 LIBRARIES = "/opt/verify"  # see the Containerfile
 URL_KEY = "callback-url"  # in the Secret that has the job's name
@@ -97,11 +98,11 @@ def code(namespace: str) -> Manifest:
     return manifest("ConfigMap", name, servers_namespace(namespace), immutable=True, binaryData=body)
 
 
-def cron_job(facts: Facts, schedule: str, code_name: str, url_variable: str) -> Manifest:
+def cron_job(options: Options, schedule: str, code_name: str, url_variable: str) -> Manifest:
     container = {
         "name": VERIFY,
-        "image": facts.image,
-        "command": ["python3", "-m", "netpolicy.verify.scheduled", facts.namespace],
+        "image": options.image,
+        "command": ["python3", "-m", "netpolicy.verify.scheduled", options.namespace],
         "env": [
             {"name": "PYTHONPATH", "value": f"{_CODE}/{_ARCHIVE}:{LIBRARIES}"},
             {"name": url_variable, "valueFrom": {"secretKeyRef": {"name": VERIFY, "key": URL_KEY}}},
@@ -118,14 +119,14 @@ def cron_job(facts: Facts, schedule: str, code_name: str, url_variable: str) -> 
         "automountServiceAccountToken": True,
         "enableServiceLinks": False,
         "restartPolicy": "Never",
-        **facts.servers.placement,
+        **options.servers.placement,
     }
     drained = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     job = {
         "backoffLimit": 0,  # a failure is a finding
         "podFailurePolicy": {"rules": [drained]},
         "activeDeadlineSeconds": _MOST_SECONDS,
-        "template": {"metadata": {"labels": labels(VERIFY)}, "spec": with_pull_secrets(pod, facts.pull_secrets)},
+        "template": {"metadata": {"labels": labels(VERIFY)}, "spec": with_pull_secrets(pod, options.pull_secrets)},
     }
     spec = {
         "schedule": schedule,
@@ -134,7 +135,7 @@ def cron_job(facts: Facts, schedule: str, code_name: str, url_variable: str) -> 
         "failedJobsHistoryLimit": 3,
         "jobTemplate": {"metadata": {"labels": labels(VERIFY)}, "spec": job},
     }
-    return manifest("CronJob", VERIFY, servers_namespace(facts.namespace), labels(VERIFY), spec=spec)
+    return manifest("CronJob", VERIFY, servers_namespace(options.namespace), labels(VERIFY), spec=spec)
 
 
 def _rule(group: str, kinds: list[str], verbs: list[str]) -> Manifest:

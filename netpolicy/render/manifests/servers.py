@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from netpolicy.core import ports
-from netpolicy.render.manifests.archive import ARCHIVE, config_body
+from netpolicy.render.facts import Options
+from netpolicy.render.guard import Guard
 from netpolicy.render.layers.capacity import MIB
-from netpolicy.render.guard import Facts, Guard
 from netpolicy.render.layers.haproxy import HEALTH_PATH, haproxy_files
+from netpolicy.render.layers.nftables import gateway_rules
+from netpolicy.render.layers.pod_limits import gateway_limits, resolver_limits
+from netpolicy.render.layers.unbound import launcher, unbound_files
+from netpolicy.render.layers.unbound_running import LOGGED_CONFIG, log_files, log_launcher
 from netpolicy.render.layout import (
     FOLDER,
     GATEWAY,
@@ -21,12 +25,10 @@ from netpolicy.render.layout import (
     manifest,
     servers_namespace,
 )
-from netpolicy.render.layers.nftables import gateway_rules
-from netpolicy.render.pod.spec import MOUNT, checksum, firewall_container, resources, unprivileged, with_pull_secrets
-from netpolicy.render.layers.pod_limits import gateway_limits, resolver_limits
-from netpolicy.render.server_options import ServerOptions
-from netpolicy.render.layers.unbound import launcher, unbound_files
-from netpolicy.render.layers.unbound_running import LOGGED_CONFIG, log_files, log_launcher
+from netpolicy.render.manifests.archive import ARCHIVE, config_body
+from netpolicy.render.pod.resources import resources
+from netpolicy.render.pod.spec import MOUNT, checksum, firewall_container, unprivileged, with_pull_secrets
+from netpolicy.render.server_options import CPU_LIMIT, ServerOptions
 
 # Fails unless an upstream answers, so a wrong TLS name stops the rollout instead of causing an outage.
 _REAL_LOOKUP = (
@@ -38,6 +40,8 @@ WITHOUT_A_GAP: Manifest = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavai
 IMAGE_ANNOTATION = f"{NAME}/image"  # as deployed, whatever a webhook makes of the pods' own
 
 _PACKED = "packed"
+_LEAVING_SECONDS = 5  # a server goes on serving until every node has dropped it from the Service
+_ENDING_SECONDS = 5
 
 
 def mounted_config(pod: Manifest) -> Manifest:
@@ -62,23 +66,25 @@ class Server(NamedTuple):
     files: Callable[[Guard], dict[str, str]]
     command: list[str]
     health: Manifest
-    on_stop: str
-    """Keeps serving until every node has dropped the pod from the Service."""
+    drain: str = ""
+    """A command after which it takes no new connection, and ends once its last one has."""
     startup: Manifest | None = None
     pod_security: Manifest | None = None
     metrics_port: int | None = None
 
     def objects(self, guard: Guard) -> ServerObjects:
-        facts, files, ours = guard.facts, self.files(guard), labels(self.role)
-        namespace, image = servers_namespace(facts.namespace), facts.image
+        options, files, ours = guard.options, self.files(guard), labels(self.role)
+        namespace, image = servers_namespace(options.namespace), options.image
         # A new config has a new name. That rolls the pods, and leaves the old ones theirs until they are gone.
         name = f"{self.role}-{checksum(json.dumps(files))[:10]}"
         config = manifest("ConfigMap", name, namespace, immutable=True, **config_body(files))
-        pod = with_pull_secrets(self._pod(facts, name, [*log_launcher(files), *launcher(files)]), facts.pull_secrets)
+        pod = with_pull_secrets(
+            self._pod(options, name, [*log_launcher(files), *launcher(files)]), options.pull_secrets
+        )
         template = {"metadata": {"labels": ours}, "spec": pod if "data" in config else _unpacking(pod, image)}
         selector = {"matchLabels": ours}
         spec = {
-            "replicas": facts.servers.replicas,
+            "replicas": options.servers.replicas,
             "selector": selector,
             "strategy": WITHOUT_A_GAP,
             "template": template,
@@ -90,19 +96,21 @@ class Server(NamedTuple):
             files, config, deployment, manifest("PodDisruptionBudget", self.role, namespace, ours, spec=budget)
         )
 
-    def _pod(self, facts: Facts, config_map: str, launcher: list[str]) -> Manifest:
+    def _pod(self, options: Options, config_map: str, launcher: list[str]) -> Manifest:
+        drain_seconds = options.servers.drain_seconds if self.drain else 0
+        on_stop = f"sleep {_LEAVING_SECONDS}" + (f"; {self.drain}; sleep {drain_seconds}" if self.drain else "")
         container = {
             "name": self.role,
-            "image": facts.image,
+            "image": options.image,
             "command": [*launcher, *self.command],
             "workingDir": FOLDER,
             "volumeMounts": [MOUNT],
             "securityContext": unprivileged(),
-            "resources": server_resources(facts.servers, self.role),
+            "resources": server_resources(options.servers, self.role),
             # The delay gives the CNI time to let executors in before the Service sends them.
             "readinessProbe": {**self.health, "initialDelaySeconds": 3, "periodSeconds": 2, "timeoutSeconds": 3},
             "livenessProbe": {**self.health, "periodSeconds": 10, "timeoutSeconds": 5},
-            "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", self.on_stop]}}},
+            "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", on_stop]}}},
         }
         if self.metrics_port:
             container["ports"] = [{"name": "metrics", "containerPort": self.metrics_port, "protocol": "TCP"}]
@@ -113,24 +121,37 @@ class Server(NamedTuple):
                 "timeoutSeconds": 8,
                 "failureThreshold": 30,
             }
-        spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
         return {
-            "initContainers": [firewall_container(facts.image)],
+            "initContainers": [firewall_container(options.image)],
             "containers": [container],
             "securityContext": self.pod_security or {},
             "volumes": [{"name": NAME, "configMap": {"name": config_map}}],
-            "topologySpreadConstraints": [{**spread, "labelSelector": {"matchLabels": labels(self.role)}}],
+            **_spread(self.role),
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-            "terminationGracePeriodSeconds": 45,
-            **facts.servers.placement,
+            "terminationGracePeriodSeconds": _LEAVING_SECONDS + drain_seconds + _ENDING_SECONDS,
+            **options.servers.placement,
         }
+
+
+def _spread(role: str) -> Manifest:
+    """Over nodes and zones. Only the pods of one rollout count, since the old ones are about to go.
+
+    The zones are no second constraint: the scheduler would then spread over no node that lacks a zone.
+    """
+    siblings = {"labelSelector": {"matchLabels": labels(role)}, "matchLabelKeys": ["pod-template-hash"]}
+    nodes = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", **siblings}
+    zones = {"weight": 100, "podAffinityTerm": {"topologyKey": "topology.kubernetes.io/zone", **siblings}}
+    return {
+        "topologySpreadConstraints": [nodes],
+        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [zones]}},
+    }
 
 
 def server_resources(options: ServerOptions, role: str) -> Manifest:
     """Unless told otherwise, a server asks for the memory of ordinary use. The gateway may take that of the worst."""
     chosen = options.resources
-    defaults = resources("50m", chosen.memory or "256Mi", cpu_limit="2")
+    defaults = resources("50m", chosen.memory or "256Mi", cpu_limit=CPU_LIMIT)
     if role == GATEWAY and not chosen.memory and options.capacity.memory > 256 * MIB:
         defaults["limits"]["memory"] = options.capacity.memory_quantity
     if "cpu" in chosen.requests:  # which may be above the default limit
@@ -154,12 +175,12 @@ def _unpacking(pod: Manifest, image: str) -> Manifest:
 
 
 def _resolver_files(guard: Guard) -> dict[str, str]:
-    rules = resolver_limits(guard.facts.servers.capacity)
+    rules = resolver_limits(guard.options.servers.capacity)
     return unbound_files(guard.server_policy, guard.cluster_names) | log_files() | {RULES_FILE: rules}
 
 
 def _gateway_files(guard: Guard) -> dict[str, str]:
-    policy, capacity = guard.server_policy, guard.facts.servers.capacity
+    policy, capacity = guard.server_policy, guard.options.servers.capacity
     return haproxy_files(policy, capacity) | {RULES_FILE: gateway_rules(policy) + gateway_limits(capacity)}
 
 
@@ -169,7 +190,6 @@ SERVERS = {
         _resolver_files,
         ["/usr/sbin/unbound", "-c", LOGGED_CONFIG],
         health={"tcpSocket": {"port": ports.DNS}},
-        on_stop="sleep 5",
         startup={"exec": {"command": ["python3", "-c", _REAL_LOOKUP]}},
         pod_security={"sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": str(ports.DNS)}]},
     ),
@@ -178,7 +198,7 @@ SERVERS = {
         _gateway_files,
         ["/usr/sbin/haproxy", "-db", "-f", "haproxy.cfg"],
         health={"httpGet": {"path": HEALTH_PATH, "port": ports.GATEWAY_HEALTH}},
-        on_stop="sleep 5; kill -USR1 1; sleep 35",  # HAProxy ends sooner, once its last connection has
+        drain="kill -USR1 1",
         metrics_port=ports.GATEWAY_METRICS,
     ),
 }

@@ -1,8 +1,8 @@
 """Why admission would refuse a pod even after it has been guarded."""
 
 from netpolicy.render.layout import FIREWALL, Manifest
-from netpolicy.render.pod.security import EXECUTOR_CONTAINER_BANS, EXECUTOR_POD_BANS, Ban, values_at
 from netpolicy.render.pod.registries import Registries, registry_ban
+from netpolicy.render.pod.security import EXECUTOR_CONTAINER_BANS, EXECUTOR_POD_BANS, Ban, values_at
 
 
 def refusals(spec: Manifest, metadata: Manifest | None = None, registries: Registries | None = None) -> list[str]:

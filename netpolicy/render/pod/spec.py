@@ -4,27 +4,24 @@
 """
 
 import hashlib
-import re
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from decimal import Decimal
 from typing import Any
 
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
+from netpolicy.render.layout import FIREWALL, FOLDER, NAME, POLICY_FILE, RULES_FILE, USER, Manifest, some_of
 from netpolicy.render.pod.firewall_extras import is_harmless_mount, is_harmless_variable
 from netpolicy.render.pod.forwarder import FORWARDER, forwarder
-from netpolicy.render.layout import FIREWALL, FOLDER, NAME, POLICY_FILE, RULES_FILE, USER, Manifest, some_of
 from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.resources import FIREWALL_MEMORY, forwarder_resources, model_resources, resources
 from netpolicy.render.text import socket_text
 
 DIGEST_VARIABLE = "NETPOLICY_DIGEST"
 MOUNT = {"name": NAME, "mountPath": FOLDER, "readOnly": True}
 VOLUME = {"name": NAME, "configMap": {"name": NAME}}
 SECCOMP = {"type": "RuntimeDefault"}
-FIREWALL_MEMORY = "64Mi"
 OUR_CONTAINERS = (FIREWALL, FORWARDER)
-FORWARDER_MEMORY, FORWARDER_RESERVED_CPU = "128Mi", "200m"
 NO_PROXY_NAMES = ("NO_PROXY", "no_proxy")
 OWN_PREFIX = "NETPOLICY_OWN_"  # a NO_PROXY that comes by valueFrom moves to this name, so that ours can refer to it
 
@@ -43,6 +40,7 @@ def firewall_container(image: str) -> Manifest:
         "name": FIREWALL,
         "image": image,
         "command": ["/bin/sh", "-c", _LOAD_RULES],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [MOUNT],
         "resources": resources("10m", FIREWALL_MEMORY),
         "securityContext": {
@@ -57,10 +55,6 @@ def firewall_container(image: str) -> Manifest:
 def unprivileged() -> Manifest:
     """The security context of our own containers."""
     return _restricted({"runAsUser": USER, "runAsGroup": USER, "readOnlyRootFilesystem": True})
-
-
-def resources(cpu: str, memory: str, cpu_limit: str = "1") -> Manifest:
-    return {"requests": {"cpu": cpu, "memory": memory}, "limits": {"cpu": cpu_limit, "memory": memory}}
 
 
 def protect(
@@ -138,12 +132,11 @@ def firewall_of(spec: Manifest) -> Manifest | None:
 def _current_firewall(spec: Manifest, image: str, restart_mark: str) -> Manifest:
     """Ours, with what is harmless in the one that the pod has."""
     firewall = firewall_container(image)
-    former: Manifest = next((each for each in spec.get("initContainers", []) if each["name"] == FIREWALL), {})
-    if spec.get("resources"):  # the pod's bound it, and Kubernetes refuses a container that asks for more
-        del firewall["resources"]
-    elif cpu := _reserved_cpu(spec):  # a request below the limit would cost the pod its Guaranteed class
-        firewall["resources"] = resources(cpu, FIREWALL_MEMORY, cpu)
-    firewall |= {key: former[key] for key in ("resources", "imagePullPolicy") if former.get(key)}
+    former = _init_container(spec, FIREWALL)
+    del firewall["resources"]
+    firewall |= _resources(former, model_resources(spec))
+    if "imagePullPolicy" in former:
+        firewall["imagePullPolicy"] = former["imagePullPolicy"]
     mounts = (mount for mount in former.get("volumeMounts", []) if is_harmless_mount(mount, spec.get("volumes", [])))
     firewall["volumeMounts"] = [dict(MOUNT), *mounts]
     variables = list(filter(is_harmless_variable, former.get("env", [])))
@@ -153,47 +146,41 @@ def _current_firewall(spec: Manifest, image: str, restart_mark: str) -> Manifest
     return firewall | {"env": variables} if variables else firewall
 
 
-def forwarder_resources(*, guaranteed: bool) -> Manifest:
-    cpu = FORWARDER_RESERVED_CPU
-    return resources(cpu, FORWARDER_MEMORY, cpu) if guaranteed else resources("10m", FORWARDER_MEMORY)
-
-
 def _forwarder(spec: Manifest, policy: Policy, image: str) -> list[Manifest]:
-    """Like the firewall it stays within the pod's own resources, and leaves the pod its class."""
     if not (container := forwarder(policy, image)):
         return []
-    own = {} if spec.get("resources") else {"resources": forwarder_resources(guaranteed=bool(_reserved_cpu(spec)))}
+    own = _resources(_init_container(spec, FORWARDER), forwarder_resources(spec))
     return [container | {"securityContext": unprivileged(), **own}]
 
 
-def _reserved_cpu(spec: Manifest) -> str:
-    """The first container's CPU limit, if it requests as much. The firewall ends first, and so adds nothing to it."""
-    own = (spec.get("containers") or [{}])[0].get("resources", {})
-    limit = str(own.get("limits", {}).get("cpu", ""))
-    return limit if _cores(limit) == _cores(str(own.get("requests", {}).get("cpu", limit))) else ""
+def _init_container(spec: Manifest, name: str) -> Manifest:
+    return next((each for each in spec.get("initContainers", []) if each["name"] == name), {})
 
 
-def _cores(quantity: str) -> Decimal | str:
-    return Decimal(quantity.replace("m", "e-3")) if re.fullmatch(r"\d*\.?\d+m?", quantity) else quantity
+def _resources(former: Manifest, usual: Manifest) -> Manifest:
+    """A pod may declare a container of ours in order to give it other resources."""
+    chosen = former["resources"] if any(former.get("resources", {}).values()) else usual
+    return {"resources": deepcopy(chosen)} if chosen else {}
 
 
 def _environment(own: list[Manifest], policy: Policy) -> list[Manifest]:
     """Each variable keeps its place, since `$(NAME)` can refer only to an earlier one."""
-    ours, moved, updated = guard_variables(policy), [], []
+    ours, updated = guard_variables(policy), []
+    in_effect = {variable["name"]: variable for variable in own}
     for variable in own:
         name = variable["name"]
-        if name not in ours:
+        if name not in ours or variable is not in_effect[name]:
             updated.append(variable)
             continue
         hosts = []
         if name in NO_PROXY_NAMES and "valueFrom" in variable:
-            moved.append({"name": OWN_PREFIX + name, "valueFrom": variable["valueFrom"]})
+            updated.append(variable | {"name": OWN_PREFIX + name})
             hosts = [f"$({OWN_PREFIX}{name})"]
         elif name in NO_PROXY_NAMES:
             listed = {"", *unproxied_hosts(policy)}
             hosts = [host for host in variable.get("value", "").split(",") if host not in listed]
         updated.append({"name": name, "value": ",".join([*hosts, ours[name]])})
-    return _with(moved + updated, ({"name": name, "value": value} for name, value in ours.items() if name.isupper()))
+    return _with(updated, ({"name": name, "value": value} for name, value in ours.items() if name.isupper()))
 
 
 def _restricted(context: Manifest, *, inherits_profile: bool = False) -> Manifest:

@@ -2,13 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 
-from netpolicy.render.layout import FIREWALL, Manifest
-from netpolicy.render.pod.spec import OUR_CONTAINERS, OWN_PREFIX, alias_names, guard_variables, protect, with_host_aliases
-from netpolicy.render.manifests.pod_config import Deployed
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import Manifest
 from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.resources import FIREWALL_MEMORY, resources
+from netpolicy.render.pod.spec import (
+    OUR_CONTAINERS,
+    OWN_PREFIX,
+    alias_names,
+    guard_variables,
+    protect,
+    with_host_aliases,
+)
 from netpolicy.render.workloads.templates import WORKLOADS, field, pod_templates
 
 CONTAINER_LISTS = ("containers", "initContainers")
+_UNSEEN = resources("10m", FIREWALL_MEMORY)  # taken for those of a container that is known only by its name
 
 
 def name_of(workload: Manifest) -> str:
@@ -18,14 +27,14 @@ def name_of(workload: Manifest) -> str:
     return f"{workload['kind']} {namespace}/{name}" if namespace else f"{workload['kind']} {name}"
 
 
-def guard_in_place(workload: Manifest, deployed: Deployed) -> list[str]:
+def guard_in_place(workload: Manifest, guard: Guard) -> list[str]:
     """Gives a line for each of its pod templates that cannot be guarded."""
     refused = []
     for template in pod_templates(workload):
         spec = template["spec"]
         try:
             if not (reasons := _misshapen(spec) or refusals(spec, template.get("metadata"))):
-                guarded = _protect(spec, deployed)
+                guarded = _protect(spec, guard)
                 spec.clear()
                 spec.update(guarded)
         except (AttributeError, KeyError, TypeError) as error:
@@ -41,7 +50,7 @@ def container_names(spec: Manifest) -> dict[str, list[str]]:
 
 
 def merge_patch(
-    kind: str, metadata: Manifest, names: Mapping[str, Sequence[str]], known: Manifest, deployed: Deployed
+    kind: str, metadata: Manifest, names: Mapping[str, Sequence[str]], known: Manifest, guard: Guard
 ) -> Manifest:
     """For the containers in `names`. `known` is the pod spec as far as it is known, and may be guarded already.
 
@@ -52,16 +61,19 @@ def merge_patch(
     outline: Manifest = {"resources": known.get("resources")}
     for key, order in container_names(known).items():  # Kustomize puts a list in the order of the patch
         ordered = dict.fromkeys([*(name for name in order if name in names[key]), *names[key]])
-        outline[key] = [{"name": name, "env": _joined_env(containers.get(name, {}), deployed)} for name in ordered]
-    outline["initContainers"] += [each for each in known.get("initContainers") or () if each["name"] == FIREWALL]
-    spec = _protect(outline, deployed)
+        outline[key] = [
+            _outline_of(containers.get(name, {"name": name, "resources": _UNSEEN}), guard) for name in ordered
+        ]
+    outline["initContainers"] += [each for each in known.get("initContainers") or () if each["name"] in OUR_CONTAINERS]
+    spec = _protect(outline, guard)
     spec.pop("resources", None)
-    if deployed.policy.exceptions:
-        spec["hostAliases"] = _alias_changes(known, deployed)
+    if guard.policy.exceptions:
+        spec["hostAliases"] = _alias_changes(known, guard)
 
     # A null removes what would not go together with our fields.
     spec["dnsConfig"]["searches"] = None
     for container in _own_containers(spec):
+        container.pop("resources", None)
         container["env"] = [each | {"valueFrom": None} if "value" in each else each for each in container["env"]]
     _spare_localhost_profiles(spec, known)
 
@@ -71,9 +83,13 @@ def merge_patch(
     return {"apiVersion": WORKLOADS[kind].version, "kind": kind, "metadata": metadata, **patch}
 
 
-def _joined_env(container: Manifest, deployed: Deployed) -> list[Manifest]:
+def _outline_of(container: Manifest, guard: Guard) -> Manifest:
+    return {"name": container["name"], "env": _joined_env(container, guard), "resources": container.get("resources")}
+
+
+def _joined_env(container: Manifest, guard: Guard) -> list[Manifest]:
     """The variables that the guard rewrites. If they refer to others, those are named too, to stay ahead of them."""
-    env, ours = container.get("env") or [], guard_variables(deployed.policy)
+    env, ours = container.get("env") or [], guard_variables(guard.policy)
     joined = [each for each in env if each["name"].removeprefix(OWN_PREFIX) in ours]
     values = str([each.get("value") for each in env]) if "$(" in str(joined) else ""
     return [
@@ -83,10 +99,10 @@ def _joined_env(container: Manifest, deployed: Deployed) -> list[Manifest]:
     ]
 
 
-def _alias_changes(known: Manifest, deployed: Deployed) -> list[Manifest]:
+def _alias_changes(known: Manifest, guard: Guard) -> list[Manifest]:
     """An entry replaces all the names of its address."""
-    before, ours = known.get("hostAliases") or [], alias_names(deployed.policy)
-    after = with_host_aliases(known, deployed.policy)["hostAliases"]
+    before, ours = known.get("hostAliases") or [], alias_names(guard.policy)
+    after = with_host_aliases(known, guard.policy)["hostAliases"]
     gone = sorted({alias["ip"] for alias in before} - {alias["ip"] for alias in after})
     changed = [alias for alias in after if alias["ip"] in ours or alias not in before]
     return [*changed, *({"ip": ip, "$patch": "delete"} for ip in gone)]
@@ -116,8 +132,8 @@ def _own_containers(spec: Manifest, lists: Sequence[str] = CONTAINER_LISTS) -> l
     return [each for key in lists for each in spec.get(key) or () if each["name"] not in OUR_CONTAINERS]
 
 
-def _protect(spec: Manifest, deployed: Deployed) -> Manifest:
-    return protect(spec, deployed.policy, deployed.facts.image, pull_secrets=deployed.facts.pull_secrets)
+def _protect(spec: Manifest, guard: Guard) -> Manifest:
+    return protect(spec, guard.policy, guard.options.image, pull_secrets=guard.options.pull_secrets)
 
 
 def _misshapen(spec: Manifest) -> list[str]:

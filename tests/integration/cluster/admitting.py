@@ -2,9 +2,13 @@
 
 from netpolicy import Policy
 from netpolicy.cluster.api import ClusterError
+from netpolicy.render.admission.validation import resource_rule
 from netpolicy.render.layout import INJECTION_VERSIONS, manifest
 from netpolicy.render.pod.spec import protect
+from tests.lab import tools
 from tests.unit.cluster.fake import guard_of
+
+INJECTION = INJECTION_VERSIONS[tools.kubernetes_version() == "1.34"]
 
 
 def _proxied(*exceptions):
@@ -13,12 +17,12 @@ def _proxied(*exceptions):
 
 
 def _injecting(namespace, intent=None, **facts):
-    return guard_of(intent, namespace=namespace, injection=INJECTION_VERSIONS[1], **facts)
+    return guard_of(intent, namespace=namespace, injection=INJECTION, **facts)
 
 
 # By namespace. In `default` there is none.
 GUARDS = {
-    guard.facts.namespace: guard
+    guard.options.namespace: guard
     for guard in (
         _injecting("simple", earlier_images=["guard:0"]),
         _injecting(
@@ -36,9 +40,27 @@ GUARDS = {
 }
 
 
+def another_teams_policy():
+    """It has a match condition, which from 1.37 changes how CEL sees the pod in the policies after it."""
+    name, version = "another-team", {"apiVersion": INJECTION}
+    spec = {
+        "reinvocationPolicy": "Never",
+        "matchConstraints": {"resourceRules": [resource_rule("", "pods", "CREATE")]},
+        "matchConditions": [{"name": "any", "expression": "has(object.spec)"}],
+        "mutations": [
+            {
+                "patchType": "JSONPatch",
+                "jsonPatch": {"expression": "[JSONPatch{op: 'test', path: '/kind', value: 'Pod'}]"},
+            }
+        ],
+    }
+    yield manifest("MutatingAdmissionPolicy", name, spec=spec) | version
+    yield manifest("MutatingAdmissionPolicyBinding", name, spec={"policyName": name}) | version
+
+
 def protected(namespace, spec):
     guard = GUARDS[namespace]
-    return protect(spec, guard.policy, guard.facts.image, "", guard.facts.pull_secrets)
+    return protect(spec, guard.policy, guard.options.image, "", guard.options.pull_secrets)
 
 
 def pod(namespace, spec, **metadata):

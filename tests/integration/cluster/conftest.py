@@ -5,7 +5,7 @@ import pytest
 from netpolicy.cluster.api import Cluster, wait_for
 from netpolicy.render.layout import manifest
 from netpolicy.render.manifests.objects import manifests
-from tests.integration.cluster.admitting import GUARDS, refusal
+from tests.integration.cluster.admitting import GUARDS, another_teams_policy, refusal
 from tests.lab.apiserver import running_api_server
 from tests.unit.render.pod_cases import BARE
 
@@ -25,6 +25,8 @@ def cluster(kubeconfig):
         cluster.create(manifest("Namespace", namespace))
         for each in reversed(manifests(GUARDS[namespace]).admission):
             cluster.create(each)
+    for each in another_teams_policy():
+        cluster.create(each)
     # Policies are loaded in the order of their creation, and these two came last of their kinds.
     wait_for("validation", lambda: refusal(cluster, "validated", BARE), 60)
     wait_for("injection", lambda: not refusal(cluster, "simple", BARE), 60)

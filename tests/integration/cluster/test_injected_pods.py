@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from netpolicy.cluster.objects import differences
 from netpolicy.render.layout import FIREWALL, NAME, STAND_IN, labels
 from netpolicy.render.manifests.objects import manifests
-from netpolicy.render.pod.spec import MOUNT, firewall_container
 from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.spec import MOUNT, firewall_container
 from tests.integration.cluster.admitting import GUARDS, admitted, pod, protected, refusal
 from tests.lab import release
 from tests.unit.render.pod_cases import APP, BARE
@@ -41,6 +41,7 @@ CONTAINER_FIELDS = {
         [{"name": "HTTPS_PROXY", **FROM_SECRET}, {"name": "NETPOLICY_FILE", **FROM_SECRET}, {"name": "EMPTY"}],
         [{"name": "A", "value": "é'\"\\"}, {"name": "NO_PROXY", **FROM_SECRET}, {"name": "no_proxy", **FROM_SECRET}],
         [{"name": "NO_PROXY", "value": "db,.corp, x,,localhost"}, {"name": "https_proxy", "value": "http://old"}],
+        [{"name": "NO_PROXY", "value": "a"}, {"name": "NO_PROXY", **FROM_SECRET}, {"name": "NETPOLICY_FILE"}],
         [{"name": "NO_PROXY"}, {"name": "no_proxy", "value": "*"}, {"name": "A"}, {"name": "A", "value": "twice"}],
     ],
     "securityContext": [
@@ -63,6 +64,7 @@ CONTAINER_FIELDS = {
         {"limits": {"cpu": 2, "memory": "32Mi"}},
         {"limits": {"cpu": 0.5}, "requests": {"cpu": "500m"}},
         {"limits": {"cpu": 1}, "requests": {"cpu": "100m"}},
+        {"limits": {"memory": "1e9", "ephemeral-storage": "1Gi", "example.com/device": 1}},
     ],
     "ports": [[{"containerPort": 8080}]],
 }
@@ -152,15 +154,15 @@ def test_a_guaranteed_pod_stays_so(cluster):
 @pytest.mark.parametrize("namespace", ["validated", "simple", "proxied"])
 def test_what_the_release_patched_is_admitted(cluster, namespace):
     script = (
-        "import json, sys, netpolicy.render.pod.spec as pod\n"
+        "import json, sys, netpolicy.render.pod as pod\n"
         "settings, spec = json.load(sys.stdin)\n"
-        "print(json.dumps(pod.protect(spec, pod.Policy.parse(settings), 'guard:0', roll_on_change=True)))"
+        "print(json.dumps(pod.protect(spec, pod.Policy.parse(settings), 'guard:0', 'mark')))"
     )
     given = [GUARDS[namespace].policy.settings(), BARE | {"initContainers": [APP | {"name": "migrate"}]}]
     spec = json.loads(release.python("-c", script, input=json.dumps(given)))
     firewall = admitted(cluster, namespace, spec)["initContainers"][0]
     assert firewall["env"] == spec["initContainers"][0]["env"]
-    if GUARDS[namespace].facts.injection:
+    if GUARDS[namespace].found.injection:
         assert_same_as_protect(cluster, namespace, spec)
 
 

@@ -2,16 +2,16 @@
 
 from netpolicy import Policy
 from netpolicy.cluster.api import wait_for
-from netpolicy.render.layout import INJECTION_VERSIONS, manifest
+from netpolicy.render.layout import manifest
 from netpolicy.render.manifests.objects import manifests
-from tests.integration.cluster.admitting import admitted, refusal
+from tests.integration.cluster.admitting import INJECTION, admitted, refusal
 from tests.unit.cluster.fake import guard_of
 from tests.unit.render.pod_cases import BARE
 
 
 def test_a_name_that_now_moves_loses_the_alias_that_it_had(cluster):
     database = {"host": "db.acme.example", "port": 5432, "cidrs": ["10.20.0.0/16"], "reason": "tasks"}
-    guard = guard_of(Policy(exceptions=[database]), namespace="moving", injection=INJECTION_VERSIONS[1])
+    guard = guard_of(Policy(exceptions=[database]), namespace="moving", injection=INJECTION)
     cluster.create(manifest("Namespace", "moving"))
     for each in manifests(guard).admission:
         cluster.create(each)

@@ -5,8 +5,8 @@ import pytest
 from netpolicy.cluster.api import ClusterError, wait_for
 from netpolicy.render.layout import NAME, PREDATES_LABEL, manifest
 from netpolicy.render.manifests.objects import manifests
-from netpolicy.render.pod.spec import unprivileged
 from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.spec import unprivileged
 from tests.integration.cluster.admitting import pod, refusal
 from tests.unit.cluster.fake import guard_of
 from tests.unit.render.pod_cases import APP, BARE, REFUSED

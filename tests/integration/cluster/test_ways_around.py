@@ -10,12 +10,12 @@ from tests.integration.cluster.admitting import pod, refusal
 from tests.unit.render.image_cases import GUARD, HONEST, NEVER, UNLESS_LISTED
 from tests.unit.render.pod_cases import APP, BARE
 
-NAMESPACE, MODEL_API = GUARD.facts.namespace, "93.184.216.34"
+NAMESPACE, MODEL_API = GUARD.options.namespace, "93.184.216.34"
 REFUSED = "pull from no registry at a forbidden address"
 
 
 def guarded(image=APP["image"], place="containers"):
-    spec = protect(BARE | {"initContainers": [APP | {"name": "first"}]}, GUARD.policy, GUARD.facts.image)
+    spec = protect(BARE | {"initContainers": [APP | {"name": "first"}]}, GUARD.policy, GUARD.options.image)
     spec[place][-1]["image"] = image
     return spec
 

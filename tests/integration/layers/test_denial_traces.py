@@ -1,4 +1,4 @@
-"""What a denial leaves behind in the real resolver's log and in the real kernel's counters."""
+"""What a denial leaves behind in the real resolver's log."""
 
 import asyncio
 import subprocess
@@ -8,40 +8,26 @@ from pathlib import Path
 
 import dns.message
 import dns.query
-import pytest
 
 from executor_client.outcome import AttemptFailed
 from executor_client.transport.lookup import Resolver
 from netpolicy import Policy
 from netpolicy.core import ports
 from netpolicy.denials.advice import Adviser
-from netpolicy.denials.firewall import marked_packets
 from netpolicy.denials.lines import from_resolver
-from netpolicy.render.layout import RESOLVER
-from netpolicy.render.layers.nftables import executor_rules
-from netpolicy.render.manifests.servers import SERVERS
 from netpolicy.render.layers.unbound import unbound_files
 from netpolicy.render.layers.unbound_running import log_files, log_launcher
+from netpolicy.render.layout import RESOLVER
+from netpolicy.render.manifests.servers import SERVERS
 from netpolicy.verify import prober
-from tests.lab import release
-from tests.lab.cache import run
 from tests.lab.container import in_image, write_config
-from tests.lab.network import machine, within
+from tests.lab.network import within
 from tests.lab.waiting import eventually
-from tests.lab.world import DECOYS, PUBLIC4, STRANGER
+from tests.lab.world import PUBLIC4, STRANGER
 from tests.unit.cluster.fake import FakeCluster, guard_of
 
 SETTINGS = {"partners": [{"host": "hooks.partner.example"}, {"host": "*.attacker.example"}]}
 POLICY = Policy.parse(SETTINGS)
-RELEASED_LOOKUP = """
-import asyncio, sys
-from executor_client.transport.lookup import Resolver
-from netpolicy import Policy
-async def main():
-    for host in sys.argv[2:]:
-        print(await asyncio.gather(Resolver(Policy(resolver=[sys.argv[1]])).lookup(host), return_exceptions=True))
-asyncio.run(main())
-"""
 
 
 def ask(server, name):
@@ -97,40 +83,13 @@ def test_a_refused_name_is_logged_and_the_advice_allows_it(world, servers):
     assert answers == [[STRANGER], [PUBLIC4]]
 
 
-@pytest.mark.parametrize("version", ["this", "released"])
-def test_a9_no_name_is_logged_for_a_client_whose_policy_lags(servers, version):
+def test_a9_no_name_is_logged_for_a_client_whose_policy_lags(servers):
     hosts = ["stranger.example", "sub.hooks.partner.example", "private.attacker.example", "hooks.partner.example"]
     with logging_resolver(POLICY, servers[0]) as stop:
-        if version == "released":
-            release.python("-c", RELEASED_LOOKUP, servers[0], *hosts)
-        for host in hosts if version == "this" else ():
+        for host in hosts:
             with suppress(AttemptFailed):
                 asyncio.run(Resolver(Policy(resolver=[servers[0]])).lookup(host))
         log = stop()
     assert "denial=refused host=-" in log
     assert "denial=nxdomain host=-" in log
     assert "example" not in log.lower()
-
-
-def test_the_firewall_counts_its_own_refusals_and_no_probes(world):
-    sidecar = {"host": "localhost", "address": "127.0.0.1", "port": 9090, "reason": "Not running"}
-
-    def counted(*arguments, **options):
-        def count():
-            return marked_packets("".join(Path("/proc/thread-self/net", n).read_text() for n in ("netstat", "snmp6")))
-
-        before = count()
-        assert prober.connect(*arguments, **options) == "ECONNREFUSED"
-        return count() - before
-
-    def check():
-        assert counted(DECOYS["private"], 5432) == 0  # by the far end, since there are no rules yet
-        run("nft", "--file", "-", input=executor_rules(Policy(exceptions=[sidecar])))
-        for address in (DECOYS["private"], DECOYS["private6"]):
-            for udp in (False, True):
-                assert counted(address, 5432, udp=udp) >= 1
-                assert counted(address, 5432, ports.PROBE_SOURCES, udp=udp) == 0
-        assert counted("127.0.0.1", 9090) == 0
-
-    with machine("counted"):
-        within("counted", check)

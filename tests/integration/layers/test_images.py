@@ -1,7 +1,4 @@
-"""What pods run, on today's image and on the released one, which a stack keeps through an upgrade of our code.
-
-Each command and file is taken from the manifests.
-"""
+"""What pods run, on the guard's image. Each command and file is taken from the manifests."""
 
 import base64
 import re
@@ -18,18 +15,18 @@ import trustme
 
 from netpolicy import Policy
 from netpolicy.core import ports
-from netpolicy.render.manifests import archive, schedule
-from netpolicy.render.pod.forwarder import forwarder
-from netpolicy.render.guard import Facts, Guard
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import FOLDER, GATEWAY, RESOLVER, RULES_FILE
+from netpolicy.render.manifests import archive, schedule
 from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.forwarder import forwarder
 from netpolicy.render.pod.spec import checksum, firewall_container
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.prober import https, lookup
 from netpolicy.verify.report import Layer, Status
 from netpolicy.verify.session import PYTHON_ARGUMENTS, Session
 from tests.lab.cache import run
-from tests.lab.container import CURRENT, IMAGES, in_image, write_config
+from tests.lab.container import in_image, write_config
 from tests.lab.gateway import gateway_metrics, running
 from tests.lab.network import machine, within
 from tests.lab.waiting import eventually
@@ -49,16 +46,18 @@ PORTS = {RESOLVER: ports.DNS, GATEWAY: ports.GATEWAY_SNI}
 class Deployment:
     """A namespace for each server, and `agent` for an executor."""
 
-    def __init__(self, image, folders, addresses):
-        self.image, self.folders, self.logs = image, folders, {}
-        self.guard = Guard(INTENT, Facts(namespace="agents", image="guard", egress="gateway", **addresses))
+    def __init__(self, folders, addresses):
+        self.folders, self.logs = folders, {}
+        self.guard = Guard.from_facts(
+            INTENT, {"namespace": "agents", "image": "guard", "egress": "gateway", **addresses}
+        )
         self.manifests = manifests(self.guard)
 
     def container(self, role):
         return self.manifests.servers[role].deployment["spec"]["template"]["spec"]["containers"][0]
 
     def command(self, command, files=None, **options):
-        return in_image(command, write_config(self.folders.mktemp("config"), files or {}), self.image, **options)
+        return in_image(command, write_config(self.folders.mktemp("config"), files or {}), **options)
 
     def run(self, namespace, command, files=None, **options):
         """All that it printed."""
@@ -79,23 +78,19 @@ class Deployment:
             yield Session(it.stdin.write, it.stdout.readline)
 
 
-@pytest.fixture(scope="module", params=IMAGES)
-def deployed(request, world, tmp_path_factory):
+@pytest.fixture(scope="module")
+def deployed(world, tmp_path_factory):
     world.dns.records[DATABASE] = ["10.20.0.5"]
     with ExitStack() as stack:
         stack.enter_context(machine("agent"))
         addresses = {role: stack.enter_context(machine(role)) for role in PORTS}
-        deployed = Deployment(request.param, tmp_path_factory, addresses)
+        deployed = Deployment(tmp_path_factory, addresses)
         for role, server in deployed.manifests.servers.items():
             deployed.load_firewall(role, server.files[RULES_FILE])
-            started = running(deployed.container(role)["command"], server.files, role, PORTS[role], deployed.image)
+            started = running(deployed.container(role)["command"], server.files, role, PORTS[role])
             deployed.logs[role] = stack.enter_context(started)
         deployed.load_firewall("agent", deployed.manifests.pod_config["data"][RULES_FILE])
         yield deployed
-
-
-def test_each_image_is_what_its_name_says(deployed):
-    assert deployed.run(None, ["sh", "-c", ". /etc/os-release; echo Debian $VERSION_ID"]).strip() == deployed.image
 
 
 def test_the_resolver_passes_its_startup_probe(deployed):
@@ -164,9 +159,9 @@ def test_an_exceptions_name_is_followed(world, deployed):
 
 
 def test_the_forwarder_leads_to_the_gateway(deployed):
-    guard = Guard(INTENT, deployed.guard.facts.but(socket_balancing=True, pod_cidrs=["10.244.0.0/16"]))
+    guard = deployed.guard.with_found(socket_balancing=True, pod_cidrs=["10.244.0.0/16"])
     sidecar = forwarder(guard.policy, "guard")
-    with machine("balanced"), running(sidecar["command"], {}, "balanced", ports.FORWARDER, deployed.image) as log:
+    with machine("balanced"), running(sidecar["command"], {}, "balanced", ports.FORWARDER) as log:
         ready = deployed.run("balanced", sidecar["lifecycle"]["postStart"]["exec"]["command"])
         deployed.load_firewall("balanced", manifests(guard).pod_config["data"][RULES_FILE])
         assert within("balanced", https, (PUBLIC4, ports.HTTPS), "v4.partner.example") == "handshake"
@@ -180,16 +175,15 @@ def test_a_packed_config_unpacks(deployed, tmp_path, monkeypatch):
     packed = write_config(tmp_path, {}) / archive.ARCHIVE
     packed.write_bytes(base64.b64decode(server.config["binaryData"][archive.ARCHIVE]))
     command = [packed.name if word.endswith(packed.name) else word for word in unpack]
-    run(*in_image(command, tmp_path, deployed.image))
+    run(*in_image(command, tmp_path))
     assert {name: (tmp_path / name).read_text() for name in server.files} == server.files
 
 
 def test_the_scheduled_job_finds_its_libraries(tmp_path):
-    """The released image has none, and `pulumi up` says so."""
     [(name, packed)] = schedule.code("agents")["binaryData"].items()
     (write_config(tmp_path, {}) / name).write_bytes(base64.b64decode(packed))
     command = ["env", f"PYTHONPATH={FOLDER}/{name}:{schedule.LIBRARIES}", "python3", "-m", "netpolicy.verify.scheduled"]
-    done = subprocess.run(in_image([*command, "agents"], tmp_path, CURRENT), capture_output=True, text=True)
+    done = subprocess.run(in_image([*command, "agents"], tmp_path), capture_output=True, text=True)
     assert (done.returncode, done.stderr.startswith("netpolicy: cannot use the kubeconfig")) == (2, True), done.stderr
 
 
@@ -203,4 +197,4 @@ print(*every_file(Guard.for_review(policy, "agents", "guard:1")).values())"""
     [(name, packed)] = schedule.code("agents")["binaryData"].items()
     (write_config(tmp_path, {}) / name).write_bytes(base64.b64decode(packed))
     command = ["env", f"PYTHONPATH={FOLDER}/{name}:{schedule.LIBRARIES}", "python3", "-c", script]
-    assert run(*in_image(command, tmp_path, CURRENT)).splitlines() == run(sys.executable, "-c", script).splitlines()
+    assert run(*in_image(command, tmp_path)).splitlines() == run(sys.executable, "-c", script).splitlines()

@@ -4,8 +4,8 @@ from copy import deepcopy
 
 from netpolicy import Policy
 from netpolicy.render.layout import NAME, manifest
-from netpolicy.render.pod.spec import protect
 from netpolicy.render.manifests.pod_config import pod_files
+from netpolicy.render.pod.spec import protect
 from tests.unit.cluster.fake import guard_of
 
 POLICY = Policy(
@@ -23,11 +23,11 @@ KINDS = {
 
 
 def config_map(guard):
-    return manifest("ConfigMap", NAME, guard.facts.namespace, data=pod_files(guard))
+    return manifest("ConfigMap", NAME, guard.options.namespace, data=pod_files(guard))
 
 
 def protected(spec, guard=GUARD):
-    return protect(spec, guard.policy, guard.facts.image, "", guard.facts.pull_secrets)
+    return protect(spec, guard.policy, guard.options.image, "", guard.options.pull_secrets)
 
 
 def workload(kind, spec, name="agent", **metadata):

@@ -149,10 +149,10 @@ def test_nulls_count_as_absent(inject):
 
 
 def test_the_guard_may_come_from_render(netpolicy, inject):
-    netpolicy("render", "--image", GUARD.facts.image)
+    netpolicy("render", "--image", GUARD.options.image)
     assert "placeholder" in inject(POD, "--guard", "rendered/pod-config.yaml")[2]
     addresses = ("--resolver=10.96.0.53", "--gateway=10.96.0.44", "--canary=10.96.0.99")
-    netpolicy("render", "--image", GUARD.facts.image, *addresses)
+    netpolicy("render", "--image", GUARD.options.image, *addresses)
     guarded = yaml.safe_load(inject(POD, "--guard", "rendered/pod-config.yaml")[1])
     assert guarded["spec"] == protected(yaml.safe_load(POD)["spec"], guard_of())
 

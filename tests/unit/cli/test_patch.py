@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from netpolicy.render.layout import FIREWALL
+from netpolicy.render.pod.resources import resources
 from netpolicy.render.workloads.templates import pod_specs
 from tests.unit.cli.samples import APP, BARE, KINDS, workload
 
@@ -27,10 +28,14 @@ def test_the_names_of_the_containers_are_enough(patch, kind):
 
 
 def test_it_repeats_nothing_that_the_workload_may_change(patch):
-    own = {"containers": [APP | {"env": [{"name": "MODEL", "value": "large"}]}], "volumes": [{"name": "scratch"}]}
+    own = {
+        "containers": [APP | {"env": [{"name": "MODEL", "value": "large"}], "resources": resources("10m", "64Mi")}],
+        "volumes": [{"name": "scratch"}],
+    }
     own["hostAliases"] = [{"ip": "10.0.0.9", "hostnames": ["mine"]}]
     Path("agent.yaml").write_text(yaml.dump(workload("Job", own)))
-    assert patch("job/agent", "--file", "agent.yaml") == patch("job/agent", "-c", "app")
+    printed = [patch("job/agent", "--json", *source)[1] for source in (("--file", "agent.yaml"), ("-c", "app"))]
+    assert json.loads(printed[0]) == json.loads(printed[1])
 
 
 @pytest.mark.parametrize(
@@ -47,3 +52,11 @@ def test_an_error_names_its_cause(patch, arguments, message):
     code, out, err = patch(*arguments)
     assert (code, out) == (2, "")
     assert message in err
+
+
+def test_a_guaranteed_pod_gets_the_firewall_that_inject_gives_it(patch):
+    reserved = resources("250m", "1Gi", "250m")
+    Path("agent.yaml").write_text(yaml.dump(workload("Job", {"containers": [APP | {"resources": reserved}]})))
+    [spec] = pod_specs(yaml.safe_load(patch("job/agent", "--file", "agent.yaml")[1]))
+    assert spec["initContainers"][0]["resources"] == reserved
+    assert "resources" not in spec["containers"][0]

@@ -6,7 +6,7 @@ from itertools import count
 from netpolicy import Policy
 from netpolicy.cluster.api import Cluster, ClusterError, _path
 from netpolicy.cluster.discovery import with_cluster_addresses
-from netpolicy.render.guard import Facts, Guard
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import FIREWALL, RULES_FILE, manifest
 from netpolicy.render.manifests.objects import manifests
 from netpolicy.render.pod.spec import checksum, protect
@@ -87,11 +87,11 @@ def running(name, namespace, spec, labels=None, rules=None):
 def guard_of(intent=None, **facts):
     facts = {"namespace": "agents", "image": "guard:1", "egress": "gateway", **SERVICES, **facts}
     intent = intent or Policy()
-    return Guard(intent, with_cluster_addresses(Facts(**facts), intent, FakeCluster()))
+    return with_cluster_addresses(Guard.from_facts(intent, facts), FakeCluster())
 
 
 def executor_of(guard, name="executor"):
-    spec = protect({"containers": [{"name": "app", "image": "agent"}]}, guard.policy, guard.facts.image, "mark")
+    spec = protect({"containers": [{"name": "app", "image": "agent"}]}, guard.policy, guard.options.image, "mark")
     return running(name, "agents", spec, rules=manifests(guard).pod_config["data"][RULES_FILE])
 
 

@@ -4,13 +4,12 @@ import time
 
 import pytest
 
-from netpolicy import PolicyError
 from netpolicy.cluster import admission_ready
 from netpolicy.cluster.api import ClusterError
 from netpolicy.render.pod.spec import firewall_of, protect
 from tests.unit.cluster.fake import guard_of
 
-OURS = ClusterError("ValidatingAdmissionPolicy 'callback-guard.agents.pods' denied request")
+OURS = ClusterError("cannot POST /: ValidatingAdmissionPolicy 'callback-guard.agents.pods' denied request", 422)
 
 
 class Late:
@@ -51,7 +50,7 @@ def injecting(image):
 
 def refusing(message):
     def refuse(_):
-        raise ClusterError(message, 403)
+        raise ClusterError(f"cannot POST /: {message}", 403)
 
     return refuse
 
@@ -81,8 +80,7 @@ def test_a_rule_of_the_clusters_own_delays_an_update_and_does_not_fail_it(wait):
     assert admission_ready.BLIND_SECONDS <= time.monotonic() < admission_ready.PATIENCE_SECONDS
 
 
-def test_a_clusters_default_pod_security_is_named_unless_the_guard_will_label_the_namespace():
-    baseline = refusing('pods "x" is forbidden: violates PodSecurity "baseline:latest"')
-    admission_ready.require_room_for_the_firewall(Late(baseline, baseline), guard_of())
-    with pytest.raises(PolicyError, match="kubectl label --overwrite namespace agents"):
-        admission_ready.require_room_for_the_firewall(Late(baseline, baseline), guard_of(owns_namespace=False))
+def test_our_own_injections_refusal_is_a_failure_and_is_quoted():
+    broken = refusing("policy 'callback-guard.agents.injection' denied request: could not marshal to JSON")
+    with pytest.raises(ClusterError, match=r"an ordinary pod is refused: policy .*could not marshal"):
+        admission_ready.wait_for_injection(Late(broken, broken), guard_of())

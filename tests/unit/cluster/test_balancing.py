@@ -1,6 +1,5 @@
 """What the firewall opens where the CNI balances Services inside the socket."""
 
-import json
 import re
 from ipaddress import ip_address
 
@@ -8,16 +7,17 @@ import pytest
 
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.balancing import warnings_on_ranges
+from netpolicy.cluster.planning import planned_guard
 from netpolicy.cluster.running_pods import RunningPods
-from netpolicy.cluster.planning import found_facts
 from netpolicy.core.table import contains
-from netpolicy.render.pod.forwarder import FORWARDER
-from netpolicy.render.guard import Facts, Guard, egress_of
-from netpolicy.render.workloads.editing import container_names, merge_patch
+from netpolicy.render.facts import Found, Options
+from netpolicy.render.guard import Guard, egress_of
 from netpolicy.render.layout import FIREWALL, POLICY_FILE, RULES_FILE, manifest
 from netpolicy.render.manifests.objects import manifests
-from netpolicy.render.pod.spec import protect
 from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
+from netpolicy.render.pod.forwarder import FORWARDER
+from netpolicy.render.pod.spec import protect
+from netpolicy.render.workloads.editing import container_names, merge_patch
 from tests.unit.cluster.fake import SERVICES, FakeCluster, node, running
 
 REDIS = {"service": "stores/redis", "reason": "Tasks"}
@@ -28,9 +28,8 @@ def planned(cluster=None, previous=None, balancing=True, direct=False, **setting
     intent = Policy.parse(settings)
     egress = egress_of(intent, direct=direct)
     addresses = {role: found for role, found in SERVICES.items() if role != "gateway" or egress == "gateway"}
-    asked = Facts(namespace="agents", image="guard:1", egress=egress, socket_balancing=balancing, **addresses)
-    cluster = cluster or FakeCluster()
-    return Guard(intent, found_facts(cluster, Guard(intent, asked), previous, RunningPods(), keep_images=1, inject=False))
+    options = Options(namespace="agents", image="guard:1", egress=egress, socket_balancing=balancing, inject=False)
+    return planned_guard(cluster or FakeCluster(), Guard(intent, options, Found(**addresses)), previous, RunningPods())
 
 
 def deployed(guard):
@@ -62,12 +61,11 @@ def test_other_clusters_get_none_of_it_and_clients_see_no_difference():
     assert unknown[RULES_FILE] == off[RULES_FILE] != on[RULES_FILE]
     assert "pods4" not in off[RULES_FILE]
     assert off[POLICY_FILE] == on[POLICY_FILE]
-    assert Policy.parse(json.loads(on[POLICY_FILE])).digest == planned().policy.digest
 
 
 def test_the_record_gives_the_same_guard_back():
     guard = planned(with_redis({"port": 6379}), exceptions=[REDIS])
-    assert deployed(guard).policy == guard.policy
+    assert deployed(guard).guard.policy == guard.policy
     assert pod_files(deployed(guard).guard) == pod_files(guard)
 
 
@@ -76,16 +74,16 @@ def test_a_new_node_changes_nothing(declared, opened):
     cluster = FakeCluster()
     before = planned(cluster, cluster_cidrs=declared)
     cluster.add(node("second", "10.0.0.2", ["10.244.1.0/24"]))
-    assert planned(cluster, cluster_cidrs=declared).facts == before.facts
-    assert list(map(str, before.facts.pod_cidrs)) == [opened]
-    assert list(warnings_on_ranges(before.facts, before.intent)) == []
+    assert planned(cluster, cluster_cidrs=declared).found == before.found
+    assert list(map(str, before.found.pod_cidrs)) == [opened]
+    assert list(warnings_on_ranges(before)) == []
 
 
 def test_a_range_that_looks_public_should_be_declared():
     cluster = FakeCluster()
     cluster.add(node("second", "10.0.0.2", ["2600:1f14:1::/64"]))
     guard = planned(cluster)
-    [warning] = warnings_on_ranges(guard.facts, guard.intent)
+    [warning] = warnings_on_ranges(guard)
     assert "2600:1f14:1::/64" in warning
 
 
@@ -98,7 +96,7 @@ def test_a_cni_with_a_pool_of_its_own():
 def test_metadata_and_the_control_plane_are_cut_out():
     cluster = FakeCluster()
     cluster.add(node("second", "10.0.0.2", ["fd00:10::/64"]))
-    ranges = planned(cluster, control_plane_cidrs=["10.0.0.9"]).policy.pod_ranges
+    ranges = planned(cluster, control_plane_cidrs=["10.0.0.9"]).guard.policy.pod_ranges
     inside = [contains(ranges, ip_address(a)) for a in ("10.0.0.8", "fd00:10::1", "10.0.0.9", "fd00:ec2::254")]
     assert inside == [True, True, False, False]
 
@@ -136,9 +134,9 @@ def test_n5_nothing_opens_a_way_for_port_443():
 def test_without_a_cluster_the_ranges_must_be_listed():
     def reviewed(**settings):
         guard = Guard.for_review(Policy.parse(settings), "agents", "guard:1")
-        return deployed(Guard(guard.intent, guard.facts.but(socket_balancing=True)))
+        return deployed(guard.with_found(socket_balancing=True))
 
-    assert list(map(str, reviewed(cluster_cidrs=["10.244.0.0/16"]).policy.pod_ranges)) == ["10.244.0.0/16"]
+    assert list(map(str, reviewed(cluster_cidrs=["10.244.0.0/16"]).guard.policy.pod_ranges)) == ["10.244.0.0/16"]
     with pytest.raises(PolicyError, match="list them in cluster_cidrs"):
         reviewed()
 
@@ -153,5 +151,5 @@ def test_the_forwarder_comes_second_and_once_and_goes_when_it_is_not_needed():
     assert protect(guarded, planned().policy, "guard:1") == guarded
     for without in (planned(balancing=False), planned(direct=True)):
         assert names(protect(guarded, without.policy, "guard:1")) == [FIREWALL, "migrate"]
-    patch = merge_patch("Pod", {"name": "a"}, container_names(guarded), guarded, deployed(planned()))
+    patch = merge_patch("Pod", {"name": "a"}, container_names(guarded), guarded, planned())
     assert patch["spec"]["initContainers"][:2] == guarded["initContainers"][:2]

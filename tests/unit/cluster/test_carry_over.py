@@ -3,13 +3,13 @@
 import pytest
 
 from netpolicy import Policy, PolicyError
+from netpolicy.cluster.carry_over import earlier_images, earlier_paths, with_restarts_decided
 from netpolicy.cluster.deployed import find_admitted_images, find_deployed
 from netpolicy.cluster.running_pods import RunningPods, running_pods
-from netpolicy.cluster.carry_over import earlier_images, earlier_paths, with_restarts_decided
-from netpolicy.render.guard import EgressPath, Guard
+from netpolicy.render.facts import EgressPath
 from netpolicy.render.layout import manifest
-from netpolicy.render.pod.spec import checksum
 from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
+from netpolicy.render.pod.spec import checksum
 from tests.unit.cluster.fake import deployed_cluster, executor_of, guard_of
 
 HOOKS = {"host": "hooks.example.com", "cidrs": ["93.184.216.34"]}
@@ -23,9 +23,9 @@ BASE = {
 DIRECT = {"egress": "direct", "gateway": []}
 
 
-def deploy(guard, previous=None, follows=True):
+def deploy(guard, previous=None):
     running = RunningPods(rules={checksum(previous.rules)} if previous else set())
-    return read_pod_files(pod_files(with_restarts_decided(guard, previous, running, lambda: follows)), "agents")
+    return read_pod_files(pod_files(with_restarts_decided(guard, previous, running)), "agents")
 
 
 @pytest.mark.parametrize(
@@ -49,17 +49,9 @@ def test_what_restarts_executors(change, found, with_gateway, when_direct):
     for mode, restarts in (({}, with_gateway), (DIRECT, when_direct)):
         before = deploy(guard_of(Policy(**BASE), **mode))
         changed = guard_of(Policy(**BASE | change), **mode)
-        after = deploy(Guard(changed.intent, changed.facts.but(**found)), before)
-        assert (after.facts.restart_mark != before.facts.restart_mark) == restarts
-        assert (checksum(before.rules) in (checksum(after.rules), *after.facts.equivalent_rules)) != restarts
-
-
-def test_a_client_that_reads_its_policy_once_is_restarted_for_a_partner_but_not_for_a_node():
-    before = deploy(guard := guard_of(Policy(**BASE)))
-    with_node = Guard(guard.intent, guard.facts.but(node_cidrs=["35.1.2.3"]))
-    assert deploy(with_node, before, follows=False).facts.restart_mark == before.facts.restart_mark
-    with_partner = guard_of(Policy(**BASE | {"partners": [HOOKS, {"host": "new.example.com"}]}))
-    assert deploy(with_partner, before, follows=False).facts.restart_mark != before.facts.restart_mark
+        after = deploy(changed.with_found(**found), before)
+        assert (after.guard.carried.restart_mark != before.guard.carried.restart_mark) == restarts
+        assert (checksum(before.rules) in (checksum(after.rules), *after.guard.carried.equivalent_rules)) != restarts
 
 
 def test_images_in_use_are_kept_before_the_latest():

@@ -8,18 +8,17 @@ from typer.testing import CliRunner
 
 from netpolicy import Policy, PolicyError
 from netpolicy.cli.app import app
+from netpolicy.cluster.carry_over import with_restarts_decided
 from netpolicy.cluster.dependencies import stale_dependencies, with_dependencies
 from netpolicy.cluster.running_pods import RunningPods
-from netpolicy.cluster.carry_over import with_restarts_decided
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, POLICY_FILE, PREDATES_LABEL, RULES_FILE, manifest
 from netpolicy.render.manifests.objects import manifests
-from netpolicy.render.pod.spec import checksum, protect
 from netpolicy.render.manifests.pod_config import read_pod_files
+from netpolicy.render.pod.spec import checksum, protect
 from netpolicy.verify.drift import drift_checks
 from netpolicy.verify.notes import notes_on_what_stays
 from netpolicy.verify.report import Status
-from tests.lab import release
 from tests.unit.cluster.fake import FakeCluster, deployed_cluster, guard_of, running
 
 REDIS = {"service": "cache/redis", "reason": "tasks"}
@@ -50,7 +49,7 @@ def cluster_with(*objects):
 
 def planned(cluster, *exceptions, previous=None, **facts):
     asked = guard_of(Policy(exceptions=exceptions), **facts)
-    return Guard(asked.intent, with_dependencies(asked.facts, asked.intent, cluster, previous))
+    return with_dependencies(asked, cluster, previous and previous.guard)
 
 
 def files_of(guard):
@@ -93,16 +92,12 @@ def test_a_cluster_with_a_domain_of_its_own():
 
 def test_the_record_gives_the_same_guard_back():
     guard = planned(cluster_with(service(), cluster_dns()), DATABASE, REDIS)
-    assert (deployed(guard).guard.intent, deployed(guard).policy) == (guard.intent, guard.policy)
+    assert (deployed(guard).guard.intent, deployed(guard).guard.policy) == (guard.intent, guard.policy)
     assert list(manifests(deployed(guard).guard)) == list(manifests(guard))
 
 
-def test_the_released_client_reads_the_policy_file(tmp_path):
-    guard = planned(cluster_with(service()), DATABASE, REDIS)
-    (tmp_path / POLICY_FILE).write_text(files_of(guard)[POLICY_FILE])
-    script = "import sys, netpolicy; print(netpolicy.__file__, netpolicy.Policy.load(sys.argv[1]).digest)"
-    where, digest = release.python("-c", script, tmp_path / POLICY_FILE).split()
-    assert (where.startswith(str(release.source())), digest) == (True, guard.policy.as_clients_read_it.digest)
+def test_no_exception_reaches_the_clients_file():
+    assert "exceptions" not in files_of(planned(cluster_with(service()), DATABASE, REDIS))[POLICY_FILE]
 
 
 def test_closed_ports_of_a_service_stay_closed():
@@ -226,14 +221,14 @@ def test_verify_sees_a_stale_service_and_one_that_is_not_deployed():
 
 def test_a_service_that_is_gone_does_not_hold_up_the_removal():
     before = deployed(planned(cluster_with(service()), REDIS))
-    assert planned(FakeCluster(), REDIS, previous=before, removing=True).policy == before.policy
+    assert planned(FakeCluster(), REDIS, previous=before, removing=True).policy == before.guard.policy
 
 
 def updated(previous, cluster, *exceptions, pods=None):
     """`pods` are the guards under which the running pods started."""
     rules = {checksum(files_of(each)[RULES_FILE]) for each in (filter(None, [previous]) if pods is None else pods)}
     guard = planned(cluster, *exceptions)
-    return with_restarts_decided(guard, previous and deployed(previous), RunningPods(rules=rules), lambda: True)
+    return with_restarts_decided(guard, previous and deployed(previous), RunningPods(rules=rules))
 
 
 @pytest.mark.parametrize(
@@ -250,7 +245,7 @@ def updated(previous, cluster, *exceptions, pods=None):
 def test_what_restarts_pods(now, exceptions, restarts):
     before = updated(None, cluster_with(service()), REDIS, DATABASE)
     after = updated(before, cluster_with(now), *exceptions)
-    assert (after.facts.restart_mark != before.facts.restart_mark) == restarts
+    assert (after.carried.restart_mark != before.carried.restart_mark) == restarts
 
 
 def test_a_changed_exception_serves_the_older_pods_until_they_are_gone():
@@ -261,16 +256,21 @@ def test_a_changed_exception_serves_the_older_pods_until_they_are_gone():
     first = updated(None, cluster, DATABASE)
     second = updated(first, cluster, pooled)
     assert ports(second) == ports(updated(second, cluster, pooled, pods=[first, second])) == [6432, 5432]
-    assert "older pods still reach db.acme.example" in next(notes_on_what_stays(second.facts, RunningPods()))
+    assert "older pods still reach db.acme.example" in next(notes_on_what_stays(second, RunningPods()))
     assert ports(updated(second, cluster, pooled)) == ports(updated(first, cluster, pooled, pods=[])) == [6432]
     assert ports(updated(first, cluster)) == ports(updated(second, cluster, pods=[first])) == []
 
 
 def test_pods_from_before_the_guard_are_held_by_no_policy_and_no_ingress_is_closed():
     policies = manifests(planned(cluster_with(service()), REDIS, adopting=True)).network_policies.values()
-    [spec] = [each["spec"] for each in policies if each["metadata"]["namespace"] == "agents"]
-    assert spec["policyTypes"] == ["Egress"]
-    assert spec["podSelector"] == {"matchExpressions": [{"key": PREDATES_LABEL, "operator": "DoesNotExist"}]}
+    without_egress, spec = [each["spec"] for each in policies if each["metadata"]["namespace"] == "agents"]
+    assert spec["policyTypes"] == without_egress["policyTypes"] == ["Egress"]
+    assert {"key": PREDATES_LABEL, "operator": "DoesNotExist"} in spec["podSelector"]["matchExpressions"]
+
+
+def test_a_followed_name_may_be_asked_of_the_cache_on_the_node():
+    rules = manifests(planned(cluster_with(cluster_dns()), DATABASE)).network_policies["resolver"]["spec"]["egress"]
+    assert {"matchLabels": {"k8s-app": "node-local-dns"}} in [peer.get("podSelector") for peer in rules[-1]["to"]]
 
 
 @pytest.mark.parametrize(

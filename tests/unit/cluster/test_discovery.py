@@ -1,13 +1,15 @@
 """What is read from a cluster, and what is asked of the operator."""
 
+import socket
 from ipaddress import ip_address
 
 import pytest
 
 from netpolicy import Policy, PolicyError
-from netpolicy.cluster.api import PAGE
+from netpolicy.cluster.api import PAGE, ClusterError
 from netpolicy.cluster.discovery import addresses_in_use, with_cluster_addresses
-from netpolicy.render.guard import Facts, Guard
+from netpolicy.render.facts import Options
+from netpolicy.render.guard import Guard
 from netpolicy.render.layout import manifest
 from tests.unit.cluster.fake import FakeCluster, node, running
 
@@ -17,9 +19,11 @@ def cluster():
     return FakeCluster()
 
 
-def discover(cluster, **settings):
+def discover(cluster, deny_api_host=True, **settings):
     intent = Policy(**settings)
-    return Guard(intent, with_cluster_addresses(Facts(namespace="a", image="i", egress="direct"), intent, cluster))
+    return with_cluster_addresses(
+        Guard(intent, Options(namespace="a", image="i", egress="direct", deny_api_host=deny_api_host)), cluster
+    )
 
 
 def test_a_private_node_changes_nothing_and_a_public_one_is_denied(cluster):
@@ -33,9 +37,9 @@ def test_a_private_node_changes_nothing_and_a_public_one_is_denied(cluster):
 
 
 def test_the_families_are_those_of_pods_and_services(cluster):
-    assert discover(cluster).facts.families == (4,)
+    assert discover(cluster).found.families == (4,)
     cluster.add(node("both", "10.0.0.2", ["10.244.1.0/24", "fd00:244::/64"]))
-    assert discover(cluster).facts.families == (4, 6)
+    assert discover(cluster).found.families == (4, 6)
 
 
 def test_an_untold_pod_range_is_asked_for(cluster):
@@ -56,8 +60,34 @@ def test_the_pod_range_does_not_stand_in_for_an_untold_service_range(cluster):
 def test_pods_are_read_a_page_at_a_time(cluster):
     for number in range(2 * PAGE + 1):
         cluster.add(running(f"pod-{number}", "shop", {}))
-    owners = (owner for owner, _ in addresses_in_use(cluster) if owner.startswith("pod"))
+    owners = (
+        owner for owner, _ in addresses_in_use(cluster, discover(FakeCluster()).options) if owner.startswith("pod")
+    )
     assert next(owners) == "pod shop/pod-0"
     assert cluster.requests.count(("GET", "/api/v1/pods")) == 1
     assert len(set(owners)) == 2 * PAGE
     assert cluster.requests.count(("GET", "/api/v1/pods")) == 3
+
+
+def test_a_shared_front_end_can_be_left_out_of_the_control_plane(cluster):
+    cluster.add(
+        manifest(
+            "EndpointSlice",
+            "api",
+            "default",
+            {"kubernetes.io/service-name": "kubernetes"},
+            endpoints=[{"addresses": ["35.200.7.7"]}],
+        )
+    )
+    policy = discover(cluster, deny_api_host=False).policy
+    assert (policy.denial(ip_address(cluster.host)), policy.denial(ip_address("35.200.7.7"))) == (None, "control_plane")
+
+
+def test_a_name_that_only_a_proxy_resolves_is_one_line_with_the_key(cluster, monkeypatch):
+    def unknown(*_):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    with pytest.raises(ClusterError, match="If only a proxy knows it, set deny_api_host to false"):
+        discover(cluster)
+    assert discover(cluster, deny_api_host=False)

@@ -12,4 +12,4 @@ def test_a_job_needs_its_image_until_it_has_finished():
         cluster.add(job | {"status": {"conditions": [{"type": state, "status": "True"}]}})
     cluster.add(workload("CronJob", protected(BARE), "nightly", namespace="agents"))
     cluster.add(workload("Deployment", BARE, "unguarded", namespace="agents"))
-    assert running_pods(cluster, "agents").users == {GUARD.facts.image: ["CronJob nightly", "Job suspended"]}
+    assert running_pods(cluster, "agents").users == {GUARD.options.image: ["CronJob nightly", "Job suspended"]}

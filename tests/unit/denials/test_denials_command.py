@@ -9,8 +9,8 @@ import yaml
 from netpolicy import Policy
 from netpolicy.cluster import api
 from netpolicy.cluster.api import ClusterError
-from netpolicy.denials import firewall, logs
-from netpolicy.render.layout import FIREWALL, manifest
+from netpolicy.denials import logs
+from netpolicy.render.layout import manifest
 from tests.unit.cluster.fake import deployed_cluster, executor_of, guard_of
 
 POLICY = {"partners": [{"host": "hooks.example"}], "egress_hosts": ["api.example"], "deny_domains": ["acme.example"]}
@@ -20,7 +20,7 @@ POD = "10.244.0.20"
 class Rig:
     def __init__(self, netpolicy):
         self.netpolicy, self.guard = netpolicy, guard_of(Policy.parse(POLICY))
-        self.cluster, self.lines, self.refusals = deployed_cluster(self.guard), {}, 0
+        self.cluster, self.lines = deployed_cluster(self.guard), {}
         self.servers = [each for each in self.cluster.objects.values() if each["kind"] == "Pod"][:2]
         for pod in self.servers:
             self.start(pod, "10.244.0.9", "00:00")
@@ -73,7 +73,6 @@ def rig(netpolicy, monkeypatch):
     rig = Rig(netpolicy)
     monkeypatch.setattr(api, "Cluster", lambda *_: rig.cluster)
     monkeypatch.setattr(logs, "Logs", lambda *_: rig)
-    monkeypatch.setattr(firewall, "refusals", lambda *_: rig.refusals)
     return rig
 
 
@@ -87,9 +86,7 @@ def test_every_layer_replica_and_run_is_counted(rig):
     record = "WARNING:executor_client:stage={} category={} task='stage=delivery category=private task=' config=''"
     stages = [("registration", "metadata"), ("retry", "egress_denied"), ("delivery", "delivered")]
     rig.log("executor", *(record.format(*each) for each in stages), time="12:05")
-    rig.refusals = 4
     assert rig.rows("pod", "layer", "host", "address", "reason", "count", "last") == [
-        ("executor", "nftables", None, None, "refused", 4, None),
         ("executor", "gateway", "stranger.example", None, "not_partner", 3, at("12:30")),
         ("executor", "resolver", "db.internal", None, "internal_name", 1, at("12:10")),
         ("executor", "client", None, None, "metadata", 1, at("12:05")),
@@ -162,13 +159,7 @@ def test_text_stays_text_and_a_long_list_is_cut(rig):
 
 def test_it_says_what_it_could_not_read(rig):
     rig.lines["gateway", False] = ClusterError("the node does not answer", 500)
-    [loaded] = rig.add_executor("older", "10:00")["status"]["initContainerStatuses"]
-    assert loaded["name"] == FIREWALL
-    loaded["state"]["terminated"]["message"] = "0123 -"
-    assert rig.report()["not_read"] == {
-        "the firewall: its rules are older, and may count nothing until the pod is replaced": ["older"],
-        "the log: the node does not answer": ["gateway"],
-    }
+    assert rig.report()["not_read"] == {"the log: the node does not answer": ["gateway"]}
 
 
 def test_without_the_right_to_read_the_servers_it_does_not_say_that_all_is_well(rig):
@@ -194,11 +185,3 @@ def test_bad_input_is_one_line(rig, option, value, words):
     code, out, err = rig.netpolicy("denials", option, value)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert words in err
-
-
-def test_counters_are_read_by_name():
-    netstat = "TcpExt: InECT1Pkts\nTcpExt: 9\nIpExt: InNoECTPkts InECT1Pkts\nIpExt: 70 3\n"
-    assert firewall.marked_packets(netstat) == 3
-    assert firewall.marked_packets(f"{netstat}Ip6InECT0Pkts  \t7\nIp6InECT1Pkts  \t2\n") == 5
-    with pytest.raises(ClusterError, match="no such counter"):
-        firewall.marked_packets("")

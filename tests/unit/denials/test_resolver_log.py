@@ -29,9 +29,8 @@ def clock(monkeypatch):
         (reply("db.internal", more_bytes=11), "denial=refused host=db.internal"),
         (reply("REDIS", more_bytes=11), "denial=refused host=REDIS"),
         (reply("CALLBACK.EXAMPLE"), "denial=refused host=-"),
-        (reply("callback.example", more_bytes=11), "denial=refused host=-"),
-        (reply("callback.example", "NXDOMAIN", 11), "denial=nxdomain host=-"),
-        (reply("callback.example", more_bytes=29), "denial=refused host=-"),
+        (reply("CALLBACK.EXAMPLE", "NXDOMAIN", 11), "denial=nxdomain host=-"),
+        (reply("stranger.example", more_bytes=11), "denial=refused host=stranger.example"),
     ],
 )
 def test_a9_a_name_is_logged_only_if_it_is_no_callbacks(line, said):

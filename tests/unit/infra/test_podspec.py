@@ -6,8 +6,8 @@ from pydantic.alias_generators import to_snake
 
 from infra.podspec import as_manifest
 from netpolicy import Policy
-from netpolicy.render.pod.spec import protect
 from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.spec import protect
 from tests.unit.render.pod_cases import REFUSED
 
 

@@ -17,9 +17,11 @@ from netpolicy.cluster import admission_ready
 from netpolicy.cluster.adoption import is_spared
 from netpolicy.cluster.api import ClusterError
 from netpolicy.cluster.deployed import read_deployed
+from netpolicy.cluster.pod_security import LIFTED_LABEL
 from netpolicy.render.layout import (
     INJECTION_VERSIONS,
     MATCHES_NOTHING,
+    NO_EGRESS_LABEL,
     POD_SECURITY_LABEL,
     PREDATES_LABEL,
     describe,
@@ -34,7 +36,7 @@ class Engine(pulumi.runtime.Mocks):
 
     def __init__(self):
         self.cluster, self.events, self.failing = FakeCluster(), [], None
-        self.providers_cluster, self.rewrites = self.cluster, False
+        self.providers_cluster, self.rewrites, self.applies_nothing = self.cluster, False, False
 
     def trial(self, *_):
         self.step("trial")()
@@ -63,6 +65,8 @@ class Engine(pulumi.runtime.Mocks):
         if new["kind"] == "Service":
             new["spec"] |= {"clusterIP": (given := SERVICES[new["metadata"]["name"]])[0], "clusterIPs": given}
         ignored = live and (new["kind"] == "Namespace" or describe(new) == "ConfigMap agents/callback-guard")
+        if self.applies_nothing:
+            return args.name, live
         self.events.append(describe(new))
         return args.name, live if ignored else self.cluster.add(new)
 
@@ -101,7 +105,7 @@ def engine(monkeypatch):
     for name in ("wait_for_rollout", "prove_beside_the_servers", "prove_in_the_namespace"):
         monkeypatch.setattr(update, name, engine.step(name))
     monkeypatch.setattr(update, "sees_socket_balancing", engine.trial)
-    for name in ("wait_for_validation", "wait_for_injection"):
+    for name in ("wait_for_validation", "wait_for_injection", "wait_for_new_pods"):
         monkeypatch.setattr(admission_ready, name, engine.step(name))
     return engine
 
@@ -148,14 +152,18 @@ def test_a_failure_before_the_switch_leaves_the_executors_namespace_alone(engine
     with pytest.raises(pulumi.RunError, match=f"{failing} failed"):
         engine.up(image="guard:2")
     assert engine.touched_the_executors_namespace() == []
-    assert read_deployed(engine.cluster, "agents").facts.images == ("guard:1",)
+    assert read_deployed(engine.cluster, "agents").guard.images == ("guard:1",)
 
 
 def test_the_pods_config_is_changed_in_place_and_remembers_images(engine):
     engine.up()
     assert engine.up(image="guard:2")["initContainers"][0]["image"] == "guard:2"
-    assert read_deployed(engine.cluster, "agents").facts.images == ("guard:2", "guard:1")
+    assert read_deployed(engine.cluster, "agents").guard.images == ("guard:2", "guard:1")
     assert "DELETE" not in {method for method, _ in engine.cluster.requests}
+
+
+def theirs(**rules):
+    return manifest("NetworkPolicy", "theirs", "agents", spec={"podSelector": {}, "policyTypes": ["Egress"], **rules})
 
 
 @pytest.mark.parametrize("preview", [False, True])
@@ -164,11 +172,8 @@ def test_the_pods_config_is_changed_in_place_and_remembers_images(engine):
     [
         ([manifest("Namespace", "agents")], {}, "set create_namespace to false"),
         ([manifest("Namespace", "agents-guard")], {}, "the guard's servers need that name"),
-        (
-            [manifest("Namespace", "agents", labels={POD_SECURITY_LABEL: "restricted"})],
-            {"create_namespace": False},
-            "enforces Pod Security restricted",
-        ),
+        ([manifest("Namespace", "agents"), theirs(egress=[{}])], {"create_namespace": False}, "would widen the guard"),
+        ([manifest("Namespace", "agents"), theirs()], {"create_namespace": False}, "it allows its pods no egress"),
         (
             [manifest("Namespace", "agents"), manifest("ConfigMap", "callback-guard", "agents")],
             {"create_namespace": False},
@@ -176,7 +181,7 @@ def test_the_pods_config_is_changed_in_place_and_remembers_images(engine):
         ),
         ([], {"policy": Policy(upstreams=[{"address": "2620:fe::fe", "tls_name": "dns.example"}])}, "IPv4 alone"),
     ],
-    ids=["namespace", "servers' namespace", "pod security", "config map", "upstreams"],
+    ids=["namespace", "servers' namespace", "allows all", "denies all", "config map", "upstreams"],
 )
 def test_a_refusal_comes_before_any_change(engine, there, arguments, message, preview):
     for each in there:
@@ -234,7 +239,7 @@ def test_a_damaged_pod_config_is_written_afresh_and_no_image_is_forgotten(engine
     engine.up()
     engine.cluster.get("ConfigMap", "callback-guard", "agents")["data"][file] = "{"
     engine.up(image="guard:2")
-    assert read_deployed(engine.cluster, "agents").facts.images == ("guard:2", "guard:1")
+    assert read_deployed(engine.cluster, "agents").guard.images == ("guard:2", "guard:1")
 
 
 def in_order(engine, *events):
@@ -248,6 +253,13 @@ def live(engine, monkeypatch):
     engine.cluster.add(manifest("Namespace", "agents"))
     engine.cluster.add(running("old", "agents", {"containers": [{"name": "app"}]}))
     return lambda **arguments: engine.up(create_namespace=False, **arguments)
+
+
+def lacking(*labels):
+    return {"matchExpressions": [{"key": label, "operator": "DoesNotExist"} for label in labels]}
+
+
+EVERY_POD = lacking(NO_EGRESS_LABEL)
 
 
 def selector(engine):
@@ -266,11 +278,11 @@ def test_the_first_update_injects_before_it_refuses_and_spares_before_it_denies(
         "NetworkPolicy agents/callback-guard",
     )
     assert is_spared(engine.cluster.get("Pod", "old", "agents"))
-    assert selector(engine) == {"matchExpressions": [{"key": PREDATES_LABEL, "operator": "DoesNotExist"}]}
+    assert selector(engine) == lacking(NO_EGRESS_LABEL, PREDATES_LABEL)
 
     engine.cluster.delete(manifest("Pod", "old", "agents"))
     live()
-    assert selector(engine) == {}
+    assert selector(engine) == EVERY_POD
 
 
 INJECTS_LAST = ("wait_for_validation", "MutatingAdmissionPolicy callback-guard.agents.injection", "wait_for_injection")
@@ -298,8 +310,8 @@ def test_a_pod_that_starts_while_the_servers_do_is_spared_too(engine, live, monk
     monkeypatch.setattr(update, "prove_beside_the_servers", lambda *_, **__: engine.cluster.add(late))
     live()
     assert is_spared(engine.cluster.get("Pod", "old", "agents"))
-    assert selector(engine) != {}
-    assert read_deployed(engine.cluster, "agents").facts.adopting
+    assert selector(engine) != EVERY_POD
+    assert read_deployed(engine.cluster, "agents").guard.found.adopting
 
 
 @pytest.mark.parametrize("failing", ["wait_for_injection", "wait_for_validation"])
@@ -318,7 +330,7 @@ def test_a_pod_that_the_guard_holds_already_is_never_let_go(engine):
     engine.cluster.add(running("unguarded", "agents", {"containers": [{"name": "app"}]}))
     engine.up()
     assert not is_spared(engine.cluster.get("Pod", "unguarded", "agents"))
-    assert selector(engine) == {}
+    assert selector(engine) == EVERY_POD
     with pytest.raises(pulumi.RunError, match="the guard is enforced already"):
         engine.up(enforce=False)
 
@@ -378,10 +390,10 @@ def test_socket_balancing_is_seen_once_and_then_remembered(engine, rewrites):
 
 def test_the_key_overrides_what_is_seen_for_as_long_as_it_is_set(engine):
     told = engine.up(socket_balancing=True)
-    assert read_deployed(engine.cluster, "agents").facts.socket_balancing
+    assert read_deployed(engine.cluster, "agents").guard.found.socket_balancing
     seen = engine.up()
     assert "trial" in engine.events
-    assert read_deployed(engine.cluster, "agents").facts.socket_balancing is False
+    assert read_deployed(engine.cluster, "agents").guard.found.socket_balancing is False
     assert seen["initContainers"][0]["env"] != told["initContainers"][0]["env"]  # so the pods are replaced
 
 
@@ -398,4 +410,78 @@ def test_a_removal_deletes_the_executors_policy_and_can_be_taken_back(engine):
     engine.up(removing=True)
     assert engine.cluster.get("NetworkPolicy", "callback-guard", "agents") is None
     engine.up()
-    assert selector(engine) == {}
+    assert selector(engine) == EVERY_POD
+
+
+def announced(engine):
+    return engine.cluster.get("ConfigMap", "policy", "agents-guard")
+
+
+def sidecars(*ports):
+    return Policy(
+        exceptions=[{"host": "localhost", "address": "127.0.0.1", "port": each, "reason": "x"} for each in ports]
+    )
+
+
+def test_every_change_of_policy_changes_a_resource_and_nothing_else_does(engine):
+    engine.up(policy=sidecars(9090))
+    first = announced(engine)
+    engine.up(policy=sidecars(9090))
+    assert announced(engine)["metadata"]["annotations"] == first["metadata"]["annotations"]
+    engine.up(preview=True, policy=sidecars(9090, 9091))
+    assert "9091" in announced(engine)["data"]["policy.json"]
+    assert announced(engine)["metadata"]["annotations"] != first["metadata"]["annotations"]
+
+
+@pytest.mark.parametrize("change", [{"policy": sidecars(9090)}, {"removing": True}, {"image": "guard:2"}], ids=str)
+def test_where_pulumi_applies_nothing_neither_does_the_update(engine, change):
+    """As under `pulumi refresh --run-program`, which is no dry run."""
+    engine.up()
+    engine.applies_nothing = True
+    engine.cluster.requests.clear()
+    engine.up(**change)
+    assert {method for method, _ in engine.cluster.requests} == {"GET"}
+    assert [event for event in engine.events if not event.startswith("label")] == []
+
+
+def test_a_stack_that_is_deployed_is_updated_beside_a_policy_that_would_stop_a_new_one(engine):
+    engine.up()
+    engine.cluster.add(theirs())
+    assert engine.up(image="guard:2")
+
+
+def scope_of(engine, kind, subject):
+    binding = engine.cluster.get(f"{kind}AdmissionPolicyBinding", f"callback-guard.agents.{subject}")
+    return binding["spec"]["matchResources"]["namespaceSelector"]["matchLabels"].keys()
+
+
+def test_admission_that_refuses_every_pod_is_turned_off_again_unless_it_was_in_force_before(engine, live):
+    def is_off():
+        return [
+            MATCHES_NOTHING.keys() <= scope_of(engine, *it)
+            for it in (("Mutating", "injection"), ("Validating", "pods"))
+        ]
+
+    engine.failing = "wait_for_new_pods"
+    with pytest.raises(pulumi.RunError):
+        live()
+    assert is_off() == [True, True]
+    engine.failing = None
+    live()
+    engine.cluster.delete(manifest("NetworkPolicy", "callback-guard", "agents"))
+    engine.failing = "wait_for_new_pods"
+    with pytest.raises(pulumi.RunError):
+        live()
+    assert is_off() == [False, False]
+
+
+@pytest.mark.parametrize("level", ["restricted", ""])
+def test_a_removal_puts_pod_security_back_once_no_manifest_carries_the_guard(engine, live, level):
+    metadata = engine.cluster.get("Namespace", "agents")["metadata"]
+    metadata["labels"] = {POD_SECURITY_LABEL: "privileged", LIFTED_LABEL: level}
+    patched = engine.cluster.add(manifest("Deployment", "patched", "agents", spec={"template": {"spec": live()}}))
+    live(removing=True)
+    assert metadata["labels"][POD_SECURITY_LABEL] == "privileged"
+    engine.cluster.delete(patched)
+    live(removing=True)
+    assert metadata["labels"] == ({POD_SECURITY_LABEL: level} if level else {})

@@ -4,8 +4,8 @@ import pytest
 
 from netpolicy import PolicyError
 from netpolicy.render.layers.capacity import KIB, MIB
-from netpolicy.render.server_options import ServerOptions
 from netpolicy.render.manifests.servers import server_resources
+from netpolicy.render.server_options import ServerOptions
 from tests.lab import REPOSITORY
 
 

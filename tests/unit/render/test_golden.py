@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from netpolicy import Policy
-from netpolicy.render.manifests.files import every_file
 from netpolicy.render.guard import Guard
+from netpolicy.render.manifests.files import every_file
 from tests.lab import REPOSITORY
 
 GOLDEN = Path(__file__).with_name("golden")

@@ -7,9 +7,9 @@ import pytest
 
 from netpolicy import Policy, PolicyError
 from netpolicy.render.admission.validation import admitted_images, executor_admission
-from netpolicy.render.guard import Facts, Guard
-from netpolicy.render.layout import checked_namespace
+from netpolicy.render.guard import Guard
 from netpolicy.render.layers.nftables import executor_rules
+from netpolicy.render.layout import checked_namespace
 
 HOSTILE = ['a"; flush ruleset #.example', "a.example\nserver:", "a b.example", "a}.example", "${HOME}.example", "a\\.b"]
 
@@ -43,6 +43,6 @@ def test_a_reason_stays_inside_its_comment(text):
 def test_cel(text):
     with pytest.raises(PolicyError):
         checked_namespace(text)
-    policy = executor_admission(Guard(Policy(), Facts(namespace="agents", image=text, egress="direct")))["pods"].policy
+    policy = executor_admission(Guard.for_review(Policy(), "agents", text, direct=True))["pods"].policy
     assert json.loads(policy["spec"]["validations"][1]["expression"].partition(".image in ")[2]) == [text]
     assert admitted_images(policy) == [text]

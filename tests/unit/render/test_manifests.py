@@ -6,10 +6,9 @@ import pytest
 import yaml
 
 from netpolicy import Policy, PolicyError
+from netpolicy.render.layout import INJECTION_VERSIONS, MATCHES_NOTHING
 from netpolicy.render.manifests import objects as module
 from netpolicy.render.manifests.files import every_file
-from netpolicy.render.guard import Guard
-from netpolicy.render.layout import INJECTION_VERSIONS, MATCHES_NOTHING
 from netpolicy.render.manifests.objects import manifests
 from tests.lab import sizes
 from tests.unit.cluster.fake import guard_of
@@ -19,7 +18,7 @@ from tests.unit.cluster.fake import guard_of
 @pytest.mark.parametrize("partners", [{}, {"partners": [{"cidrs": ["93.184.216.34", "2606:2800::/32"]}]}])
 def test_network_policies_name_the_clusters_families_alone(families, partners):
     guard = guard_of(Policy(**partners))
-    policies = manifests(Guard(guard.intent, guard.facts.but(families=families))).network_policies
+    policies = manifests(guard.with_found(families=families)).network_policies
     for name in ("gateway", "resolver"):
         blocks = [
             peer["ipBlock"] for rule in policies[name]["spec"]["egress"] for peer in rule["to"] if "ipBlock" in peer

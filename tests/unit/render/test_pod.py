@@ -91,18 +91,22 @@ def test_an_older_firewall_is_replaced_and_keeps_what_is_harmless():
     assert protect(spec, PROXIED, "guard", "new")["initContainers"][0]["env"] == [mark | {"value": "new"}]
 
 
+SMALL, LARGE = {"limits": {"memory": "16Mi"}}, {"limits": {"cpu": 2, "memory": "1e9"}, "requests": {"cpu": "1"}}
+
+
 @pytest.mark.parametrize(
     ("own", "wanted"),
     [
-        ({"limits": {"cpu": 2}}, ("2", "2")),
-        ({"limits": {"cpu": 0.5}, "requests": {"cpu": "500m"}}, ("0.5", "0.5")),
-        ({"limits": {"cpu": 2}, "requests": {"cpu": 1}}, ("10m", "1")),
-        ({"requests": {"cpu": 1}}, ("10m", "1")),
+        ([LARGE, SMALL], LARGE),
+        ([SMALL, LARGE], LARGE),
+        ([SMALL], SMALL),
+        ([SMALL, {}], None),
+        ([{"limits": {"cpu": 1, "nvidia.com/gpu": 1}, "claims": [{"name": "gpu"}]}], {"limits": {"cpu": 1}}),
     ],
 )
-def test_the_firewall_reserves_its_cpu_if_the_app_does(own, wanted):
-    resources = guarded(resources=own)["initContainers"][0]["resources"]
-    assert (resources["requests"]["cpu"], resources["limits"]["cpu"]) == wanted
+def test_the_firewall_takes_the_resources_of_a_container_that_has_room_for_it(own, wanted):
+    spec = protect({"containers": [{"name": "app", "resources": each} for each in own]}, POLICY, "guard")
+    assert spec["initContainers"][0].get("resources") == wanted
 
 
 def test_containers_that_share_an_object_by_a_yaml_alias_are_guarded_apart():

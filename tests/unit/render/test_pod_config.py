@@ -5,13 +5,12 @@ import json
 import pytest
 
 from netpolicy import Policy, PolicyError
-from netpolicy.cluster.running_pods import RunningPods
 from netpolicy.cluster.carry_over import with_restarts_decided
+from netpolicy.cluster.running_pods import RunningPods
 from netpolicy.core.version import VERSION
-from netpolicy.render.guard import Guard
 from netpolicy.render.manifests.objects import manifests
-from netpolicy.render.pod.spec import checksum
 from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
+from netpolicy.render.pod.spec import checksum
 from tests.lab import REPOSITORY, release
 from tests.unit.cluster.fake import guard_of
 
@@ -35,47 +34,51 @@ def test_these_guards_use_every_key():
 
 
 @pytest.mark.parametrize("name", GUARDS)
-def test_the_released_client_reads_the_same_policy(name, tmp_path):
+def test_the_released_client_reads_what_it_enforces_and_nothing_else(name, tmp_path):
     (tmp_path / "policy.json").write_text(pod_files(GUARDS[name])["policy.json"])
-    script = "import sys, netpolicy; print(netpolicy.__file__, netpolicy.Policy.load(sys.argv[1]).digest)"
-    where, digest = release.python("-c", script, tmp_path / "policy.json").split()
-    assert (where.startswith(str(release.source())), digest) == (True, GUARDS[name].policy.digest)
-
-
-def test_a_key_that_released_clients_do_not_know_stays_out_of_their_file():
-    class Later(Policy):
-        frobnicate: bool = False
-
-    guard = guard_of()
-    vars(guard)["policy"] = Later(**guard.policy.settings(), frobnicate=True)
-    assert "frobnicate" in guard.policy.settings()
-    assert "frobnicate" not in pod_files(guard)["policy.json"]
+    script = "import json, sys, netpolicy; print(json.dumps(netpolicy.Policy.load(sys.argv[1]).settings()))"
+    read, whole = json.loads(release.python("-c", script, tmp_path / "policy.json")), GUARDS[name].policy.settings()
+    assert read.items() <= whole.items()
+    assert whole.keys() - read.keys() == {"exceptions", "egress_hosts", "upstreams", "canary"}
 
 
 @pytest.mark.parametrize("name", GUARDS)
 def test_the_record_renders_the_same_objects_again(name):
-    guard = Guard(GUARDS[name].intent, GUARDS[name].facts.but(node_cidrs=["35.1.2.3"]))
-    assert manifests(read_pod_files(pod_files(guard), "agents").guard) == manifests(guard)
+    guard = GUARDS[name].with_found(node_cidrs=["35.1.2.3"])
+    read = read_pod_files(pod_files(guard), "agents").guard
+    assert read.intent == guard.intent
+    assert manifests(read) == manifests(guard)
 
 
-def test_what_the_release_deployed_is_read_and_its_pods_may_stay():
-    guard = GUARDS["gateway"]
+@pytest.mark.parametrize("name", GUARDS)
+def test_what_the_last_release_deployed_is_read_whole_and_its_pods_may_stay(name):
+    guard = GUARDS[name].with_carried(restart_mark="theirs")
     script = (
-        "import json, sys, netpolicy.render.pod.spec as pod\n"
-        "policy = pod.Policy.parse(json.load(sys.stdin))\n"
-        "spec = pod.protect({'containers': []}, policy, 'guard:1', roll_on_change=True)\n"
-        "print(json.dumps([pod.pod_files(policy, 'guard:1'), spec['initContainers'][0]['env'][0]['value']]))"
+        "import json, sys\n"
+        "from netpolicy.render.pod_config import Facts, Guard, Policy, pod_files\n"
+        "intent, facts = json.load(sys.stdin)\n"
+        "print(json.dumps(pod_files(Guard(Policy.parse(intent), Facts(**facts)))))"
     )
-    files, mark = json.loads(release.python("-c", script, input=json.dumps(guard.policy.settings())))
+    files = json.loads(release.python("-c", script, input=json.dumps([guard.intent.settings(), guard.facts()])))
     deployed = read_pod_files(files, "agents")
-    assert (deployed.policy, deployed.facts.image) == (guard.policy, "guard:1")
-    assert deployed.facts.version == "0.1.0" != VERSION
+    assert deployed.version == "0.2.0" != VERSION
+    assert manifests(deployed.guard) == manifests(guard)
 
-    facts = with_restarts_decided(guard, deployed, RunningPods(), lambda: False).facts
-    assert (facts.restart_mark, facts.equivalent_rules) == (mark, (checksum(files["firewall.nft"]),))
-    # Their firewall lists deny_cidrs, and would go on refusing a range that is taken out.
-    opened = Guard(guard.intent.model_copy(update={"deny_cidrs": []}), guard.facts)
-    assert with_restarts_decided(opened, deployed, RunningPods(), lambda: True).facts.restart_mark != mark
+    carried = with_restarts_decided(guard, deployed, RunningPods()).carried
+    assert (carried.restart_mark, carried.equivalent_rules) == ("theirs", (checksum(files["firewall.nft"]),))
+    mended = deployed._replace(rules_revision=deployed.rules_revision - 1)
+    assert with_restarts_decided(guard, mended, RunningPods()).carried.equivalent_rules == ()
+
+
+def test_what_the_first_release_deployed_is_read_whole():
+    policy = GUARDS["gateway"].policy
+    script = (
+        "import json, sys, netpolicy.render.pod as pod\n"
+        "print(json.dumps(pod.pod_files(pod.Policy.parse(json.load(sys.stdin)), 'guard:1')))"
+    )
+    files = json.loads(release.python("-c", script, commit=release.FIRST, input=json.dumps(policy.settings())))
+    deployed = read_pod_files(files, "agents")
+    assert (deployed.guard.policy, deployed.guard.options.image, deployed.version) == (policy, "guard:1", "0.1.0")
 
 
 @pytest.mark.parametrize("record", ["", "[]", "{}", '{"facts": {"egress": "pigeon"}, "declared": {}}'])

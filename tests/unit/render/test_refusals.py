@@ -3,8 +3,8 @@
 import pytest
 
 from netpolicy import Policy, PolicyError
-from netpolicy.render.pod.spec import protect
 from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.pod.spec import protect
 from tests.unit.render.pod_cases import APP, BARE, REFUSED
 
 POLICY = Policy(resolver=["10.96.0.53"])

@@ -4,9 +4,9 @@ import pytest
 
 from infra.config import StackConfig
 from netpolicy import Policy, PolicyError
+from netpolicy.cluster.carry_over import admitted_registries
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.cluster.running_pods import running_pods
-from netpolicy.cluster.registries import admitted_registries
 from netpolicy.render.admission.validation import registries_of
 from netpolicy.render.layout import manifest
 from netpolicy.render.pod.refusals import refusals
@@ -65,5 +65,7 @@ def test_a_registry_from_before_the_rule_stays_while_it_is_used(recorded, expect
     for number, image in enumerate(["10.0.0.7:5000/agent", "10.0.0.9/agent", "169.254.169.254/x"]):
         template = {"spec": {"containers": [{"name": "app", "image": image}]}}
         cluster.add(manifest("Deployment", f"app-{number}", "agents", spec={"template": template}))
-    asked = guard_of(registries=["10.0.0.1"]).facts
-    assert admitted_registries(asked, read_deployed(cluster, "agents"), running_pods(cluster, "agents")) == expected
+    asked = guard_of(image_registries=["10.0.0.1"]).options
+    assert (
+        admitted_registries(asked, read_deployed(cluster, "agents").guard, running_pods(cluster, "agents")) == expected
+    )

@@ -10,7 +10,7 @@ import pytest
 from infra.config import parse_stack_config
 from netpolicy.cluster import api
 from netpolicy.cluster.api import ClusterError
-from netpolicy.render.layout import POD_SECURITY_LABEL, PREDATES_LABEL, manifest
+from netpolicy.render.layout import PREDATES_LABEL, manifest
 from tests.unit.cluster.fake import FakeCluster, node, running
 
 REDIS = {"app": "redis"}
@@ -247,13 +247,13 @@ def test_an_image_whose_user_may_be_a_name_gets_a_note(cluster, survey):
 def test_what_stands_in_the_way_in_the_namespace(cluster, survey):
     cluster.pod()
     cluster.injects = False
-    cluster.namespace["metadata"]["labels"] = {POD_SECURITY_LABEL: "baseline"}
-    for name, spec in {"out": {"egress": [{}]}, "in": {"ingress": [{}]}, "callback-guard": {"egress": [{}]}}.items():
-        cluster.add(manifest("NetworkPolicy", name, "agents", spec=spec))
+    for name, direction in {"out": "Egress", "in": "Ingress", "callback-guard": "Egress"}.items():
+        cluster.add(
+            manifest("NetworkPolicy", name, "agents", spec={"policyTypes": [direction], direction.lower(): [{}]})
+        )
     refused = survey()["refused"]
-    assert list(refused) == ["Namespace agents", "NetworkPolicy out"]
-    label, injection = refused["Namespace agents"]
-    assert f"kubectl label namespace agents {POD_SECURITY_LABEL}-" in label
+    assert list(refused) == ["NetworkPolicy out", "Namespace agents"]
+    [injection] = refused["Namespace agents"]
     assert injection.endswith("`netpolicy inject`: Pod agent")
 
 

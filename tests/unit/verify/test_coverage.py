@@ -11,8 +11,8 @@ import pytest
 from netpolicy.cluster.api import ClusterError
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
-from netpolicy.render.pod.spec import checksum
 from netpolicy.render.manifests.servers import SERVERS
+from netpolicy.render.pod.spec import checksum
 from netpolicy.verify import prober, probers, replicas
 from netpolicy.verify.canary import canary_pod
 from netpolicy.verify.path import approved_url
@@ -108,7 +108,7 @@ def test_whoever_may_not_remove_a_canary_makes_none(cluster, monkeypatch):
         raise ClusterError("forbidden", 403)
 
     monkeypatch.setattr(cluster, "delete", forbidden)
-    with pytest.raises(ClusterError), canary_pod(cluster, GUARD.facts):
+    with pytest.raises(ClusterError), canary_pod(cluster, GUARD.options):
         pass
     assert "POST" not in dict(cluster.requests)
 

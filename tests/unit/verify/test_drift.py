@@ -28,7 +28,7 @@ def failures(cluster, intended=None):
 
 
 def notes(cluster):
-    return list(notes_on(read_deployed(cluster, "agents").facts, running_pods(cluster, "agents")))
+    return list(notes_on(read_deployed(cluster, "agents"), running_pods(cluster, "agents")))
 
 
 def mounted_by(cluster, role):

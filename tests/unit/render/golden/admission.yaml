@@ -87,6 +87,9 @@ spec:
   - expression: object.spec.initContainers[0].image in ["registry.example/guard:1"]
     message: 'callback-guard-firewall must run the guard''s current image, or one that it has kept: pass the manifest through
       `netpolicy inject`, or use EgressGuard.protect()'
+    messageExpression: '''callback-guard-firewall must run the image of the guard, or one that it has kept, and has '' + object.spec.initContainers[0].image
+      + ''. If a webhook made that of it, set the image of the guard to it. Otherwise pass the manifest through `netpolicy
+      inject`, or use EgressGuard.protect()'''
   - expression: object.spec.initContainers[0].?command.orValue([]) == ["/bin/sh", "-c", "/usr/sbin/nft -f /etc/netpolicy/firewall.nft
       && sha256sum < /etc/netpolicy/firewall.nft > /dev/termination-log"] && !has(object.spec.initContainers[0].args) && !has(object.spec.initContainers[0].envFrom)
       && !has(object.spec.initContainers[0].lifecycle) && !has(object.spec.initContainers[0].ports) && !has(object.spec.initContainers[0].restartPolicy)
@@ -314,8 +317,8 @@ spec:
   - name: name
     expression: 'request.kind.kind == ''Binding'' ? '''' : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('''')'
   validations:
-  - expression: variables.name != 'callback-guard' || authorizer.group('admissionregistration.k8s.io').resource('validatingadmissionpolicybindings').check('delete').allowed()
-    message: 'callback-guard belongs to the guard: change the policy and run pulumi up'
+  - expression: '!(variables.name in ["callback-guard", "callback-guard-no-egress"]) || authorizer.group(''admissionregistration.k8s.io'').resource(''validatingadmissionpolicybindings'').check(''delete'').allowed()'
+    message: 'this object belongs to the guard: change the policy and run pulumi up'
   - expression: variables.name == 'callback-guard' || object == null || dyn(object).?spec.?egress.orValue([]).size() == 0
     message: 'NetworkPolicies add up, so an egress rule here would widen the guard: remove it, and list the destination under
       exceptions in the guard''s policy'

@@ -2,10 +2,26 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
+  name: callback-guard-no-egress
+  namespace: agents
+spec:
+  podSelector:
+    matchExpressions:
+    - key: callback-guard/no-egress
+      operator: Exists
+  policyTypes:
+  - Egress
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
   name: callback-guard
   namespace: agents
 spec:
-  podSelector: {}
+  podSelector:
+    matchExpressions:
+    - key: callback-guard/no-egress
+      operator: DoesNotExist
   policyTypes:
   - Egress
   egress:
@@ -90,6 +106,10 @@ spec:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: agents
+      podSelector:
+        matchExpressions:
+        - key: callback-guard/no-egress
+          operator: DoesNotExist
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: agents-guard
@@ -143,6 +163,10 @@ spec:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: agents
+      podSelector:
+        matchExpressions:
+        - key: callback-guard/no-egress
+          operator: DoesNotExist
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: agents-guard
@@ -196,6 +220,10 @@ spec:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: agents
+      podSelector:
+        matchExpressions:
+        - key: callback-guard/no-egress
+          operator: DoesNotExist
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: agents-guard
@@ -309,6 +337,10 @@ spec:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: agents
+      podSelector:
+        matchExpressions:
+        - key: callback-guard/no-egress
+          operator: DoesNotExist
     ports:
     - protocol: TCP
       port: 61201
