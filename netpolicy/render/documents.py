@@ -89,7 +89,8 @@ def _read(text: str, line: int) -> tuple[list[Any], bool]:
     if objects := _json_objects(text.removeprefix(_opening_comments(text))):
         return objects, True
     try:
-        return _YamlReader(text).documents(), False
+        # kubectl ends the last line too, and a block scalar keeps that newline.
+        return _YamlReader(text.removesuffix("\n") + "\n").documents(), False
     except yaml.MarkedYAMLError as error:
         row, column = (mark.line, mark.column) if (mark := error.problem_mark) else (0, 0)
         culprit = "".join(text.splitlines()[row : row + 1])[column : column + 1]  # no more, since it may be a Secret

@@ -4,6 +4,8 @@ import itertools
 import json
 from pathlib import Path
 
+import pytest
+
 from netpolicy.render.layout import FIREWALL
 from tests.unit.cli.samples import GUARD, config_map
 
@@ -36,22 +38,34 @@ STRUCTURES = r"""
   last: |
     text
 """
+RUNNER = """\
+apiVersion: example.com/v1
+kind: Runner
+metadata: {name: agent}
+spec: {podSpec: {containers: [{name: app, image: agent}]}}
+probe:
+"""
 
 
-def test_kubectl_reads_the_same_values(shell):
+def assert_read_alike(shell, probe):
     Path("guard.json").write_text(json.dumps(config_map(GUARD)))
-    spellings = [form.format(each) for each, form in itertools.product(SCALARS, ("{}", "'{}'"))]
-    keys = [each for each in spellings if each.lower() not in ("~", "null", "18446744073709551615")]
-    text = (
-        "apiVersion: example.com/v1\nkind: Runner\nmetadata: {name: agent}\n"
-        "spec: {podSpec: {containers: [{name: app, image: agent}]}}\nprobe:\n"
-        + "".join(f"  value{n}: {each}\n" for n, each in enumerate(spellings))
-        + "".join(f"  key{n}:\n    {each}: x\n" for n, each in enumerate(keys))
-        + STRUCTURES
-    )
     read = "kubectl label --local -f - -o json seen=yes"
-    before = json.loads(shell(read, text))
-    after = json.loads(shell(f"netpolicy inject --guard guard.json | {read}", text))
+    before = json.loads(shell(read, RUNNER + probe))
+    after = json.loads(shell(f"netpolicy inject --guard guard.json | {read}", RUNNER + probe))
     assert after["spec"]["podSpec"]["initContainers"][0]["name"] == FIREWALL
     assert after["probe"] == before["probe"]
     assert json.dumps(after["probe"]) == json.dumps(before["probe"])  # to Python, True is 1
+
+
+def test_kubectl_reads_the_same_values(shell):
+    spellings = [form.format(each) for each, form in itertools.product(SCALARS, ("{}", "'{}'"))]
+    keys = [each for each in spellings if each.lower() not in ("~", "null", "18446744073709551615")]
+    values = "".join(f"  value{n}: {each}\n" for n, each in enumerate(spellings))
+    assert_read_alike(
+        shell, values + "".join(f"  key{n}:\n    {each}: x\n" for n, each in enumerate(keys)) + STRUCTURES
+    )
+
+
+@pytest.mark.parametrize("end", ["|\n   a", ">\n   a", "|-\n   a", "|+\n   a\n   ", "|\r\n   a\r"], ids=repr)
+def test_a_last_line_needs_no_newline(shell, end):
+    assert_read_alike(shell, f"  last: {end}")
