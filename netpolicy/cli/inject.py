@@ -12,7 +12,7 @@ from netpolicy.cli.output import note
 from netpolicy.render.documents import ManifestError, edit_documents
 from netpolicy.render.guarded import guard_in_place, name_of
 from netpolicy.render.layout import some_of
-from netpolicy.render.workloads import field, objects_in, pod_specs
+from netpolicy.render.workloads import is_in, objects_in, other_containers, pod_specs
 
 
 def inject(
@@ -33,7 +33,7 @@ def inject(
     """Read manifests on standard input, and write them with every pod template guarded.
 
     Objects of another namespace, and those without a pod template, pass through. YAML stays YAML, and JSON stays JSON.
-    It also serves as a Helm post-renderer.
+    Standard error names whatever has an image outside of a pod template. It also serves as a Helm post-renderer.
 
     \b
     Example: kubectl kustomize overlays/prod | netpolicy inject | kubectl apply -n agents -f -
@@ -48,19 +48,24 @@ def inject(
         sys.stdout.buffer.write(raw)
         return
 
-    ours, others, reasons = [], [], []
+    ours, others, reasons, remarks = [], [], [], []
 
     def edit(document: Any) -> None:
-        for workload in filter(pod_specs, objects_in(document)):
-            if str(field(workload, "metadata", "namespace") or namespace) == namespace:
-                reasons.extend(guard_in_place(workload, deployed))
-                ours.append(name_of(workload))
-            else:
-                others.append(name_of(workload))
+        for found in objects_in(document):
+            if paths := other_containers(found, namespace):
+                remarks.append(f"{name_of(found)} is not guarded at {some_of(paths)}: no pod template is known there")
+            if not is_in(found, namespace):
+                if pod_specs(found) or other_containers(found, str(found["metadata"]["namespace"])):
+                    others.append(name_of(found))
+            elif pod_specs(found):
+                reasons.extend(guard_in_place(found, deployed))
+                ours.append(name_of(found))
 
     guarded = edit_documents(raw, edit)
     if reasons:
         raise ManifestError(some_of(reasons, ". "))
     sys.stdout.buffer.write(guarded.encode())
+    for remark in remarks:
+        note(remark)
     if others and not ours:
         note(f"nothing was guarded, since no workload is in namespace {namespace}: {some_of(others)}")

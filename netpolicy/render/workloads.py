@@ -22,6 +22,7 @@ WORKLOADS = {
     "PodTemplate": Workload("v1", ("template",)),
     "ReplicationController": Workload("v1", _TEMPLATE),
 }
+_DATA_ALONE = ("ConfigMap", "CustomResourceDefinition", "Secret")
 _CONTAINER_NAME = re.compile(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?")
 
 
@@ -58,6 +59,29 @@ def pod_templates(found: Manifest) -> list[Manifest]:
 
 def pod_specs(found: Manifest) -> list[Manifest]:
     return [template["spec"] for template in pod_templates(found)]
+
+
+def other_containers(found: Manifest, namespace: str) -> list[str]:
+    """The paths of all that names an image outside of its pod templates, and so may become a pod in this namespace."""
+    specs = pod_specs(found)
+
+    def search(value: Any, path: str) -> Iterator[str]:
+        if isinstance(value, list):
+            for index, item in enumerate(value):
+                yield from search(item, f"{path}[{index}]")
+        elif isinstance(value, dict) and is_in(value, namespace) and not any(value is spec for spec in specs):
+            if value.get("image") and "*" not in str(value["image"]):  # that would be a policy's pattern
+                yield path or "."
+            for key, item in value.items():
+                if key not in ("metadata", "selector", "status"):
+                    yield from search(item, f"{path}.{key}")
+
+    return [] if found["kind"] in _DATA_ALONE else list(search(found, ""))
+
+
+def is_in(found: Manifest, namespace: str) -> bool:
+    """One that names no namespace is taken to be."""
+    return str(field(found, "metadata", "namespace") or namespace) == namespace
 
 
 def _embedded(value: Any, key: str = "") -> Iterator[Manifest]:

@@ -24,6 +24,7 @@ spec:
           echo grüß
           echo two
 """
+NAMELESS = {"containers": [{"image": "agent:1"}]}
 SETTINGS = "# ours\nkind: ConfigMap   # not a workload\napiVersion: v1\ndata: {a: &x 'on', b: *x}\n"
 
 
@@ -52,7 +53,8 @@ def test_every_kind_is_guarded_and_a_second_pass_changes_nothing(inject, kind):
     ids=["rollout", "sandbox", "several", "same-kind", "pod-spec", "list", "typed-list"],
 )
 def test_custom_resources_and_lists_are_guarded(inject, holding):
-    assert json.loads(inject(holding(BARE))[1]) == holding(protected(BARE))
+    code, out, err = inject(holding(BARE))
+    assert (code, json.loads(out), err) == (0, holding(protected(BARE)), "")
 
 
 @pytest.mark.parametrize(
@@ -65,8 +67,11 @@ def test_custom_resources_and_lists_are_guarded(inject, holding):
         custom("example.com/v1", "Bundle", {"manifests": [workload("Job", BARE, namespace="elsewhere")]}),
         {"kind": "Deployment", "apiVersion": "apps/v1", "spec": {"replicas": 2}},
         ["no", "object"],
+        {"kind": "ConfigMap", "apiVersion": "v1", "data": {"image": "agent:1"}},
+        custom("apiextensions.k8s.io/v1", "CustomResourceDefinition", {"properties": {"image": {"type": "string"}}}),
+        custom("v1", "Service", {"selector": {"image": "agent"}}),
     ],
-    ids=["other-namespace", "no-template", "overlay", "pattern", "wrapped", "partial", "no-object"],
+    ids="other-namespace no-template overlay pattern wrapped partial no-object data schema label".split(),  # noqa: SIM905
 )
 def test_the_rest_keeps_its_text(inject, other):
     before = f"---\n{SETTINGS}--- # next\n{yaml.dump(other)}---\n\n---\n"
@@ -76,8 +81,34 @@ def test_the_rest_keeps_its_text(inject, other):
     assert out.count(FIREWALL) == 1
 
 
-def test_a_wrong_namespace_is_pointed_out(inject):
-    code, _, err = inject(workload("Job", BARE, namespace="agent"))
+@pytest.mark.parametrize(
+    ("version", "kind", "spec", "place"),
+    [
+        ("serving.knative.dev/v1", "Service", {"template": {"spec": NAMELESS}}, "template.spec.containers[0]"),
+        ("example.com/v1", "Runner", {"template": BARE}, "template.containers[0]"),
+        ("argoproj.io/v1alpha1", "Workflow", {"templates": [{"container": APP}]}, "templates[0].container"),
+        ("tekton.dev/v1", "Task", {"steps": [APP, APP]}, "steps[0], .spec.steps[1]"),
+        ("helm.toolkit.fluxcd.io/v2", "HelmRelease", {"values": {"image": {"repository": "agent"}}}, "values"),
+        ("example.com/v1", "Bundle", {"of": workload("Pod", BARE, namespace="agents")}, "of.spec.containers[0]"),
+        ("v1", "DeploymentConfig", {"template": {"spec": BARE}}, "template.spec.containers[0]"),
+        ("apps/v1", "Deployment", {"template": BARE}, "template.containers[0]"),
+    ],
+)
+def test_an_image_that_is_left_alone_is_named(inject, version, kind, spec, place):
+    text = yaml.dump(custom(version, kind, spec))
+    said = f"netpolicy: {kind} agent is not guarded at .spec.{place}: no pod template is known there\n"
+    assert inject(text) == (0, text, said)
+
+
+def test_an_object_that_is_guarded_in_part_is_named(inject):
+    code, out, err = inject(custom("example.com/v1", "Runner", {"podSpec": BARE, "helper": APP}))
+    assert (code, json.loads(out)["spec"]) == (0, {"podSpec": protected(BARE), "helper": APP})
+    assert "Runner agent is not guarded at .spec.helper: " in err
+
+
+@pytest.mark.parametrize("spec", [{"template": {"spec": BARE}}, {"template": BARE}])
+def test_a_wrong_namespace_is_pointed_out(inject, spec):
+    code, _, err = inject(workload("Job", BARE, namespace="agent") | {"spec": spec})
     assert (code, "no workload is in namespace agents: Job agent/agent" in err) == (0, True)
 
 
