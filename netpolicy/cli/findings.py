@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
+from socket import inet_aton
 from urllib.parse import urlsplit
 
 import dns.exception
@@ -13,11 +14,15 @@ from netpolicy.core.category import SEEN_BY_THE_CLIENT_ALONE, Category
 from netpolicy.core.names import canonical_name
 from netpolicy.core.peers import NEVER_OPENED, AnyDependency, Dependency, ServiceDependency
 from netpolicy.core.policy import Policy
+from netpolicy.core.ports import HTTPS
 from netpolicy.core.ranges import Address
 from netpolicy.core.table import contains
 from netpolicy.core.verdict import CallbackRejected, check_answer, check_url, parse_url
 from netpolicy.render.guard import egress_of
 from netpolicy.verify.report import Layer
+
+_USUAL_PORTS = {"": HTTPS, "https": HTTPS, "wss": HTTPS, "http": 80, "ws": 80}
+_IN_ORDER = Layer.CLIENT, Layer.NFTABLES, Layer.NETWORKPOLICY, Layer.RESOLVER, Layer.GATEWAY
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,29 @@ class Finding:
 
 
 def finding_on(target: str, policy: Policy, offline: bool) -> Finding:
-    return _adjusted_for_exceptions(_judge(target, policy, offline), policy)
+    finding, (host, port) = _judge(target, policy, offline), _destination(target)
+    if host and finding.category in (*SEEN_BY_THE_CLIENT_ALONE, Category.PORT):  # the others judge where it leads
+        place = "127.0.0.1" if host == "localhost" else f"[{host}]" if ":" in host else host
+        there = _judge(f"https://{place}/", policy, offline)
+        by_port = [] if port == HTTPS or there.category == Category.LOOPBACK else _layers(Category.PORT, policy, False)
+        finding = replace(
+            finding, layers=[each for each in _IN_ORDER if each in (Layer.CLIENT, *there.layers, *by_port)]
+        )
+    return _adjusted_for_exceptions(finding, host, port, policy)
+
+
+def _destination(target: str) -> tuple[str, int | None]:
+    """The host and port that a lenient client would dial. No host if it has none, or if clients would disagree."""
+    with suppress(ValueError):
+        return str(ip_address(target)), None
+    with suppress(ValueError):
+        parts = urlsplit(target if "//" in target else f"//{target}")
+        host, port = parts.hostname or "", _USUAL_PORTS.get(parts.scheme) if parts.port is None else parts.port
+        with suppress(OSError):
+            host = str(ip_address(inet_aton(host)))  # such as 0x7f.1
+        if "\\" not in parts.netloc:
+            return canonical_name(host) or str(ip_address(host)), port
+    return "", None
 
 
 def _judge(target: str, policy: Policy, offline: bool) -> Finding:
@@ -92,13 +119,8 @@ def _denial_of_exception_name(host: str, policy: Policy) -> Category | None:
     return policy.denial(ranges[0][0]) if ranges and all(map(policy.table.covers, ranges)) else None
 
 
-def _adjusted_for_exceptions(finding: Finding, policy: Policy) -> Finding:
+def _adjusted_for_exceptions(finding: Finding, host: str, port: int | None, policy: Policy) -> Finding:
     """A denial does not credit the layers that an exception opens."""
-    try:
-        parts = urlsplit(finding.target if "//" in finding.target else f"//{finding.target}")
-        host, port = canonical_name(parts.hostname or "") or parts.hostname or "", parts.port
-    except ValueError:
-        host, port = finding.target, None
     if finding.allowed or not (peers := [peer for peer in policy.exceptions if _exception_covers(peer, host, policy)]):
         return finding
     opened = {peer.port for peer in peers}
