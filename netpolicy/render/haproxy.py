@@ -120,6 +120,10 @@ defaults
   timeout tunnel 15m  # once the destination is dialled; outlasts a model API's longest silence
   timeout client-fin 30s
   option clitcpka
+  # A NAT forgets a silent flow: Azure's after 240 s, and AWS's after 350 s. The answer would then never arrive.
+  option srvtcpka
+  srvtcpka-idle 30s
+  srvtcpka-intvl 30s
 
 frontend traffic
   # The guard's client: a PROXY header with the address that it checked, then TLS.
