@@ -1,17 +1,21 @@
-"""A small door to the Kubernetes API that speaks in manifests."""
+"""A small door to the Kubernetes API that speaks in manifests.
+
+Invariant: a real write is sent again only after a 429, with which the server turns it away unread.
+"""
 
 import json
 import re
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import urllib3
 import websocket
 from kubernetes import client, stream
+from kubernetes.utils.retry import Backoff, is_retry_after_response, on_retry_after_error  # type: ignore[attr-defined]
 
 from netpolicy.cluster.kubeconfig import api_client
 from netpolicy.core.errors import GuardError
@@ -22,6 +26,9 @@ T = TypeVar("T")
 PAGE = 500
 STREAM_ERRORS = (OSError, websocket.WebSocketException)  # of a channel that `Cluster.stream` gave
 _JSON = "application/json"
+_BACKOFF = Backoff(steps=5, duration=0.25, factor=2, jitter=0.2)
+_LONGEST_PAUSE = 10  # seconds, whatever Retry-After says
+_CUT_SHORT = (urllib3.exceptions.ProtocolError, ConnectionResetError, ssl.SSLEOFError)
 _LOADING = threading.Lock()  # the client imports its classes on first use, which two threads must not do at once
 
 
@@ -46,6 +53,15 @@ class Cluster:
     def host(self) -> str:
         """The name or address of the API server, as the kubeconfig has it."""
         return urlsplit(str(self._client.configuration.host)).hostname or ""
+
+    @property
+    def is_proxied(self) -> bool:
+        """Whether a proxy dials the API server, whose name may then be known only there."""
+        return bool(self._proxy)
+
+    @property
+    def _proxy(self) -> str:
+        return str(self._client.rest_client.pool_manager.proxy or "")
 
     def get(self, kind: str, name: str, namespace: str | None = None) -> Manifest | None:
         return self._optional("GET", _path(kind, namespace, name))
@@ -84,18 +100,20 @@ class Cluster:
 
     def stream(self, verb: str, namespace: str, pod: str, container: str, **options: Any) -> Any:
         """Attach to, or exec in, a container. Returns the Kubernetes client's open channel."""
+        if self._proxy.startswith("https:"):
+            raise ClusterError(f"cannot {verb} in pod {pod}: that needs an http:// proxy, not {self._proxy}")
         with _LOADING:
             api = client.CoreV1Api(client.ApiClient(self._client.configuration))  # streaming rewires its client
         method = getattr(api, f"connect_get_namespaced_pod_{verb}")
-        with self._errors(f"{verb} in pod {pod}"):
-            options |= {"container": container, "stdout": True, "stderr": True, "_preload_content": False}
-            return stream.stream(method, pod, namespace, **options)
+        options |= {"container": container, "stdout": True, "stderr": True, "_preload_content": False}
+        return self._call(f"{verb} in pod {pod}", lambda: stream.stream(method, pod, namespace, **options), False)
 
     def request(
         self, method: str, path: str, body: Manifest | None = None, query: Manifest | None = None, kind: str = _JSON
     ) -> Manifest:
         """Plain JSON, since the client's typed models are slow to build."""
-        with self._errors(f"{method} {path}"):
+
+        def attempt() -> Manifest:
             prepared = self._client.param_serialize(
                 method,
                 path,
@@ -105,11 +123,19 @@ class Cluster:
                 auth_settings=["BearerToken"],
             )
             response = self._client.call_api(*prepared, _request_timeout=30)
-            content = response.read()
-        reply: Manifest = json.loads(content) if content.startswith(b"{") else {"message": response.reason}
-        if not 200 <= response.status < 300:
-            raise ClusterError(f"cannot {method} {path}: {reply.get('message')}", response.status)
-        return reply
+            try:
+                reply: Manifest = dict(json.loads(response.read()))
+            except (TypeError, ValueError):
+                if response.status < 300:
+                    raise urllib3.exceptions.ProtocolError("its answer is cut short, or is not JSON") from None
+                reply = {}
+            if response.status < 300:
+                return reply
+            refusal = client.ApiException(response.status, reply.get("message") or response.reason)
+            refusal.headers = response.headers
+            raise refusal
+
+        return self._call(f"{method} {path}", attempt, method == "GET" or "dryRun" in (query or {}))
 
     def _optional(self, method: str, path: str, query: Manifest | None = None) -> Manifest | None:
         try:
@@ -119,18 +145,39 @@ class Cluster:
                 return None
             raise
 
-    @contextmanager
-    def _errors(self, action: str) -> Iterator[None]:
+    def _call(self, action: str, attempt: Callable[[], T], changes_nothing: bool) -> T:
         try:
-            yield
+            return on_retry_after_error(
+                _BACKOFF,
+                lambda error: _is_throttled(error) or (changes_nothing and _may_pass(error)),
+                attempt,
+                lambda seconds: time.sleep(min(seconds, _LONGEST_PAUSE)),
+            )
         except client.ApiException as error:
-            # A refused stream's reason holds the whole response.
+            # A refused stream has no status, and its reason holds the whole response.
             told = re.search(r'"message":("(?:[^"\\]|\\.)*")', str(error.reason).replace("\\\\", "\\"))
-            reason = told[1][1:-1].replace('\\"', '"') if told else error.reason
+            reason = told[1][1:-1].replace('\\"', '"') if told and not error.status else error.reason
             raise ClusterError(f"cannot {action}: {reason}", error.status) from None
         except urllib3.exceptions.HTTPError as error:
-            cause = getattr(error, "reason", error)
-            raise ClusterError(f"cannot reach {self._client.configuration.host}: {cause}") from None
+            cause, way = getattr(error, "reason", error), self._proxy and f" through {self._proxy}"
+            raise ClusterError(f"cannot reach {self._client.configuration.host}{way}: {cause}") from None
+
+
+def _is_throttled(error: Exception) -> bool:
+    return _status(error) == 429 or "Handshake status 429" in str(getattr(error, "reason", ""))
+
+
+def _may_pass(error: Exception) -> bool:
+    """Not a timeout or a refused connection, so that a server that is gone is reported at once."""
+    if status := _status(error):
+        return status in (502, 503, 504) or is_retry_after_response(error)
+    causes = (each for each in (getattr(error, "reason", None), *error.args) if isinstance(each, Exception))
+    return isinstance(error, _CUT_SHORT) or any(map(_may_pass, causes))
+
+
+def _status(error: Exception) -> int | None:
+    """None for admission's refusal, since a webhook may give it any status."""
+    return error.status if isinstance(error, client.ApiException) and "denied the request" not in error.reason else None
 
 
 def _path_of(target: Manifest, subresource: str = "") -> str:
