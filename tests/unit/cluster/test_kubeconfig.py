@@ -63,6 +63,29 @@ def test_its_proxy_is_used(files):
     assert api_client("behind", None, None).rest_client.pool_manager.proxy.host == "proxy.example"
 
 
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("socks5://me:s3cret@proxy.example:1080", "socks5 is not supported; name an HTTP proxy, or forward a port"),
+        ("http://me:s3cret@proxy.example:port", "it is not a URL"),
+        ("http://", "it is not a URL"),
+    ],
+)
+def test_a_proxy_that_cannot_be_used_is_one_line(files, monkeypatch, url, cause):
+    files("behind", **{"proxy-url": url})
+    with pytest.raises(GuardError, match=f"^cannot use the kubeconfig's proxy-url: {cause}$"):
+        Cluster("behind")
+    monkeypatch.setenv("https_proxy", url)
+    with pytest.raises(GuardError, match=f"^cannot use the environment's proxy: {cause}$"):
+        Cluster("prod")
+
+
+def test_a_stream_through_a_tls_proxy_is_one_line(files):
+    files("behind", **{"proxy-url": "https://proxy.example"})
+    with pytest.raises(GuardError, match=r"needs an http:// proxy, not https://proxy\.example:443$"):
+        Cluster("behind").stream("exec", "agents", "agent", "app")
+
+
 def test_a_certificate_is_verified_as_kubectl_would_on_any_python(files, monkeypatch):
     trustme.CA().cert_pem.write_to_path("ca.pem")
     files("eks", **{"certificate-authority": "ca.pem"})
