@@ -13,6 +13,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.dependencies import stale_dependencies
 from netpolicy.cluster.discovery import addresses_in_use, with_cluster_addresses
 from netpolicy.cluster.objects import differences
+from netpolicy.cluster.planning import injection_version
 from netpolicy.cluster.workloads import is_ready, live_pods, loaded_rules
 from netpolicy.core.policy import Policy
 from netpolicy.core.version import VERSION
@@ -50,7 +51,10 @@ def drift_checks(cluster: Cluster, deployed: Deployed, intended: Policy | None) 
             Layer.POLICY, "its Services are as they were", iter(stale_dependencies(cluster, deployed.guard))
         )
     if deployed.version == VERSION:
-        yield from _against_the_manifests(cluster, deployed, manifests(deployed.guard))
+        # An upgrade of the cluster changes the API version in which it serves the same injection.
+        recorded = deployed.guard.found.injection
+        guard = deployed.guard.with_found(injection=recorded and (injection_version(cluster) or recorded))
+        yield from _against_the_manifests(cluster, deployed, manifests(guard))
     else:
         yield from _across_versions(cluster, deployed)
 

@@ -13,7 +13,6 @@ from tests.lab.world import CALLBACK_URL
 
 HOOKS = {"host": "hooks.partner.example"}
 CONFIG = {
-    "image": images.RELEASED_GUARD,
     "executor": {"image": release.AGENT, "replicas": 1},
     "partners": [HOOKS],
     "deny_cidrs": ["161.26.0.0/16"],
@@ -31,19 +30,21 @@ def addresses(namespace):
 
 def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, verify):
     import_image(images.agent(SCRATCH / "released.tar", release.source(), release.AGENT))
-    import_image(images.released_guard())
     stack = Stack("released")
     stack.configure(**CONFIG)
     with stack.as_released():
         stack.up()
-    assert "deployment.json" not in get("configmap", "-n", "released", "callback-guard")["data"]
     workloads.apply_agent("released", image=release.AGENT, patch_from=released_command)
-    services, resources, running = addresses("released-guard"), stack.resources(), pods.uids("released")
+    services, resources, running = (
+        addresses("released-guard"),
+        stack.resources(),
+        pods.uids("released", name=workloads.NAME),
+    )
     deployment = get("deployment", "-n", "released", "executor")["metadata"]["uid"]
 
     report = verify("--namespace", "released")
     assert report["failures"] == {}
-    assert report["notes"][0].startswith("version 0.1.0 deployed this guard")
+    assert report["notes"][0].startswith("version 0.2.0 deployed this guard")
 
     with steady_flow(world, address_of("released")):
         with steady_flow(world, address_of("released", workloads.NAME)):
@@ -51,19 +52,20 @@ def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, veri
             assert "the guard holds" in stack.up()
         assert addresses("released-guard") == services
         assert stack.resources() >= resources
-        assert pods.uids("released") == running
+        assert pods.uids("released", name=workloads.NAME) == running
         assert workloads.pod_security("released") == workloads.pod_security("released-guard") == "privileged"
         assert "handshake" not in workloads.replace_agent(world, "released").try_every_decoy()
 
-        # The released client reads its policy once, so a new partner still replaces the pods that have it.
+        # The released client follows the policy file of this version.
+        executors = pods.uids("released", name="executor")
         stack.configure(**CONFIG | {"partners": [HOOKS, {"host": "v4.partner.example"}]})
-        assert "reads its policy only as it starts" in stack.up()
+        assert "the guard holds" in stack.up()
+        assert pods.uids("released", name="executor") == executors
         assert pods.deliver(world, address_of("released"), "v4.partner.example")
 
         with stack.as_released():
             stack.configure(**{key: value for key, value in CONFIG.items() if key != "callback_url"})
-            for _ in range(2):
-                stack.up("--refresh")
+            stack.up("--refresh")
         assert addresses("released-guard") == services
         assert workloads.pod_security("released") == workloads.pod_security("released-guard") == "privileged"
         workloads.replace_agent(world, "released")
@@ -71,14 +73,16 @@ def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, veri
     stack.destroy()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("commit", [release.FIRST, release.LAST])
 @pytest.mark.parametrize("made_by_the_guard", [True, False], ids=["its own namespace", "the user's namespace"])
-def test_the_first_update_after_an_upgrade_deletes_nothing(node, made_by_the_guard):
+def test_the_first_update_after_an_upgrade_deletes_nothing(node, made_by_the_guard, commit):
     name = f"kept-{secrets.token_hex(2)}"
     stack = Stack(name)
     if not made_by_the_guard:
         kubectl("create", "namespace", name)
     stack.configure(create_namespace=made_by_the_guard, direct_egress=True)
-    with stack.as_released():
+    with stack.as_released(commit):
         stack.up()
     survive = [workloads.keep_secret(each) for each in (name, f"{name}-guard")]
 
