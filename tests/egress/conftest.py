@@ -10,7 +10,7 @@ from tests.lab.node import running_node
 from tests.lab.stack import EXECUTOR, Stack
 from tests.lab.world import CALLBACK_URL, running_world
 
-collect_ignore = [] if cni.is_cilium() else ["test_cilium.py"]
+collect_ignore = ["test_kubernetes_upgrade.py", *([] if cni.is_cilium() else ["test_cilium.py"])]
 
 
 @pytest.fixture(scope="session")

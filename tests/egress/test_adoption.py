@@ -1,7 +1,6 @@
 """A running Helm release comes under the guard by the README, gets a new image, and leaves. No request fails."""
 
 import json
-import shlex
 
 import pytest
 
@@ -30,10 +29,7 @@ KNOBS = {
 
 
 def readme(*start):
-    """Its commands that start with these words, for this namespace and the lab's image."""
-    text = "".join(manual.blocks("README.md", "sh")).replace("registry.example.com/callback-guard:1", images.GUARD)
-    lines = (shlex.split(line, comments=True) for line in text.replace(" agents", f" {NAMESPACE}").splitlines())
-    return [words[1:] for words in lines if tuple(words[: len(start)]) == start]
+    return manual.readme_commands(*start, namespace=NAMESPACE, image=images.GUARD)
 
 
 def helm(verb):

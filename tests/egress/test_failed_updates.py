@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from netpolicy.render.layout import manifest
+from netpolicy.render.layout import STAND_IN, labels, manifest
 from tests.lab import images, pods, sizes, workloads
 from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import apply, get, kubectl
@@ -60,7 +60,7 @@ def going_wrong(world, stack, *, switched=False, **config):
 
 
 @contextmanager
-def refusing(resource, operation):
+def refusing(resource, operation, **labels):
     """A rule of the cluster's own that stands in the way, in the executors' namespace."""
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": [resource], "operations": [operation]}
     spec = {
@@ -68,6 +68,7 @@ def refusing(resource, operation):
         "validations": [{"expression": "false", "message": "frozen"}],
     }
     scope = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": NAMESPACE}}}
+    scope["objectSelector"] = {"matchLabels": labels}
     binding = {"policyName": "freeze", "validationActions": ["Deny"], "matchResources": scope}
     apply(manifest("ValidatingAdmissionPolicy", "freeze", spec=spec))
     apply(manifest("ValidatingAdmissionPolicyBinding", "freeze", spec=binding))
@@ -125,10 +126,18 @@ def test_second_proof_the_namespace_alone_is_cut_off(world, node, failing):
 
 
 def test_second_proof_does_without_a_stand_in_where_none_is_admitted(failing):
-    with refusing("pods", "CREATE"):
+    with refusing("pods", "CREATE", **labels(STAND_IN)):
         failing.configure(**GOOD)
         failing.up()
     assert any(pod.manifest["spec"].get("ephemeralContainers") for pod in pods.ready_pods(NAMESPACE))
+
+
+def test_neither_up_nor_verify_is_green_while_no_pod_can_be_created(failing, verify):
+    with refusing("pods", "CREATE"):
+        failing.configure(**GOOD)
+        assert "an ordinary pod is refused" in failing.failed_up()
+        failures = verify("--namespace", NAMESPACE)["failures"]
+    assert "frozen" in failures["admission: a new pod is admitted and guarded"]
 
 
 def test_executors_an_image_that_does_not_start_and_pulumi_never_records_it(world, failing):

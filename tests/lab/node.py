@@ -71,7 +71,7 @@ def guard_objects(namespace):
     beside_servers = kubectl("get", "deploy,service,netpol,pdb", "-n", f"{namespace}-guard", "--output=name").split()
     beside_executors = kubectl("get", "configmap,netpol", "-n", namespace, "--output=name").split()
     ours = [name for name in admission if f".{namespace}." in name]
-    return ours + beside_servers + [name for name in beside_executors if name.endswith("/callback-guard")]
+    return ours + beside_servers + [name for name in beside_executors if "/callback-guard" in name]
 
 
 def import_image(archive):

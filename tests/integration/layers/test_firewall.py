@@ -8,6 +8,9 @@ from contextlib import suppress
 
 import pytest
 
+from netpolicy import Policy
+from netpolicy.core.ports import PROBE_SOURCES
+from netpolicy.render.layers.nftables import executor_rules
 from netpolicy.verify.prober import connect, https, lookup
 from tests.lab.cache import run
 from tests.lab.command import netpolicy
@@ -128,3 +131,21 @@ def test_the_hosts_own_namespace_is_refused_unless_told(apply):
     assert (refused.returncode, "--allow-host" in refused.stderr, nft("list", "tables")) == (2, True, "")
     assert within("agent", apply, "--netns", "agent", "--allow-host").returncode == 0
     assert "netpolicy" in nft("list", "tables")
+
+
+def test_the_rules_load_in_a_user_namespace():
+    """As in a pod with `hostUsers: false`, where the kernel refuses any rule that rewrites a packet."""
+    rules = executor_rules(Policy(resolver=["10.96.0.53"], gateway=["10.96.0.44", "fd00:96::44"]))
+    load = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", "nft --file - && nft list tables"]
+    assert run(*load, input=rules).split()[2::3] == ["netpolicy", "netpolicy_probe"]
+
+
+def test_ordinary_sockets_may_have_the_probes_ports(agent, apply):
+    """A pod may set ip_local_port_range to 1024 65535. Here every socket gets one of those ports."""
+    apply()
+    within("agent", run, "sysctl", "-w", f"net.ipv4.ip_local_port_range={PROBE_SOURCES[0]} {PROBE_SOURCES[-1]}")
+    for address in (PUBLIC4, PUBLIC6):
+        with within("agent", socket.create_connection, (address, 443), 10) as connection:
+            assert connection.getsockname()[1] in PROBE_SOURCES
+    assert within("agent", lookup, "1.1.1.1", "v4.partner.example", "A")["addresses"] == [PUBLIC4]
+    assert reach(PUBLIC4, sources=PROBE_SOURCES) == "EHOSTUNREACH"

@@ -4,9 +4,11 @@ import pytest
 
 from netpolicy import PolicyError
 from netpolicy.render.layers.capacity import KIB, MIB
+from netpolicy.render.manifests.objects import manifests
 from netpolicy.render.manifests.servers import server_resources
 from netpolicy.render.server_options import ServerOptions
 from tests.lab import REPOSITORY
+from tests.unit.cluster.fake import guard_of
 
 
 def options(memory=None, **settings):
@@ -57,3 +59,12 @@ def test_the_manuals_table_is_true():
     for memory, *figures in rows:
         found = options(None if memory == "Not set" else memory).capacity
         assert figures == [f"{found.connections_per_pod:,}", f"{found.connections:,}", str(found.buffer // KIB)]
+
+
+@pytest.mark.parametrize(
+    ("resources", "threads"),
+    [({}, 2), ({"limits": {"cpu": "500m"}}, 1), ({"limits": {"cpu": 2.5}}, 3), ({"requests": {"cpu": 4}}, 4)],
+)
+def test_the_gateway_has_a_thread_for_each_cpu_that_it_may_use(resources, threads):
+    files = manifests(guard_of(servers={"resources": resources})).servers["gateway"].files
+    assert f"  nbthread {threads}\n" in files["haproxy.cfg"]
