@@ -16,7 +16,7 @@ def anchor_of(heading):
     return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
-@pytest.mark.parametrize("page", [*PAGES, "SECURITY.md"])
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md", "SECURITY.md"])
 def test_links_lead_to_files_headings_and_tests(page):
     broken = []
     for label, target, anchor in re.findall(r"\[([^]]+)\]\(([^)#]*)#?([^)]*)\)", text(page)):
