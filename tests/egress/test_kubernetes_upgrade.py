@@ -15,7 +15,7 @@ from netpolicy.render.layout import INJECTION_VERSIONS
 from netpolicy.render.pod.spec import firewall_of
 from tests.lab import images, pods
 from tests.lab.flow import address_of, steady_flow
-from tests.lab.node import get, kubectl
+from tests.lab.node import kubectl
 from tests.lab.waiting import eventually
 
 
@@ -45,8 +45,10 @@ def injection():
 
 
 def uids():
-    listed = get("mutatingadmissionpolicies,mutatingadmissionpolicybindings")["items"]
-    return [each["metadata"]["uid"] for each in listed]
+    """Not by kubectl, which remembers the API versions of the old server."""
+    kinds = ("mutatingadmissionpolicies", "mutatingadmissionpolicybindings")
+    lists = (Cluster().request("GET", f"/apis/{injection()}/{kind}") for kind in kinds)
+    return [each["metadata"]["uid"] for listed in lists for each in listed["items"]]
 
 
 def test_no_pod_is_refused_or_unguarded_at_any_moment(world, node, stack, executor, verify):

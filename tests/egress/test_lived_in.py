@@ -157,7 +157,7 @@ def test_a_change_of_partners_is_a_diff_and_cuts_no_stream(world, stack):
 
 
 @pytest.mark.long
-def test_a_second_sidecar_is_a_diff(stack):
+def test_a_second_sidecar_is_a_diff_that_only_an_update_applies(stack):
     def sidecars(*ports):
         listed = [{"host": "localhost", "address": "127.0.0.1", "port": each, "reason": "A sidecar"} for each in ports]
         stack.pulumi("config", "set", "exceptions", json.dumps(listed))
@@ -168,6 +168,11 @@ def test_a_second_sidecar_is_a_diff(stack):
     sidecars(9090, 9091)
     with pytest.raises(RuntimeError, match="no changes were expected"):
         stack.pulumi("preview", "--expect-no-changes")
+    # Told to touch nothing of the guard's, Pulumi runs the program as it does for `refresh --run-program`.
+    before = get("configmap", "-n", NAMESPACE, "callback-guard")
+    [namespace] = (urn for urn in stack.resources() if urn.endswith(":Namespace::guard-servers"))
+    assert "this command does not update the guard" in stack.up("--target", namespace)
+    assert get("configmap", "-n", NAMESPACE, "callback-guard") == before
     stack.pulumi("config", "rm", "exceptions")
     stack.up()
 
@@ -176,7 +181,7 @@ def test_a_second_sidecar_is_a_diff(stack):
 def test_after_a_plain_destroy_the_next_update_serves_the_same_pods(world, stack):
     running, caller = pods.uids(NAMESPACE), one("caller")
     stack.destroy()
-    assert caller.curl(MODEL).startswith("curl:")
+    eventually(lambda: caller.curl(MODEL).startswith("curl:"), 30)
     stack.up()
     assert caller.curl(MODEL) == "204"
     assert pods.deliver(world, address_of(NAMESPACE, "agent"), "hooks.partner.example")

@@ -9,6 +9,7 @@ from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import get, import_image, kubectl
 from tests.lab.sealed import SCRATCH
 from tests.lab.stack import Stack
+from tests.lab.waiting import eventually
 from tests.lab.world import CALLBACK_URL
 
 HOOKS = {"host": "hooks.partner.example"}
@@ -61,6 +62,7 @@ def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, veri
         stack.configure(**CONFIG | {"partners": [HOOKS, {"host": "v4.partner.example"}]})
         assert "the guard holds" in stack.up()
         assert pods.uids("released", name="executor") == executors
+        eventually(lambda: "result" in pods.ask_agent(address_of("released"), "https://v4.partner.example/"), pause=1)
         assert pods.deliver(world, address_of("released"), "v4.partner.example")
 
         with stack.as_released():
