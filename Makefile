@@ -1,42 +1,53 @@
 # Every target installs what it needs, at the versions in requirements.lock and tests/lab/tools.py.
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
-CNI ?= kube-router
-export CNI
 LAB := $(BIN)/python -m tests.lab
 
-.PHONY: install demo test first-lane second-lane build-cilium test-cilium unit lint bench
+.PHONY: install demo test test-all unit lint bench
 
 install: .venv/installed
 
 demo: install
 	@$(LAB) --cluster-only python -m tests.lab.demo
 
+# A cluster keeps one core busy, so two labs run side by side.
+LANES := $(MAKE) --jobs=2 --keep-going --output-sync=line
+egress = $(patsubst %,tests/egress/test_%.py,$(1))
+UPDATES := $(call egress,upgrade updates failed_updates ownership)
+
 test: lint
 ifeq ($(shell id -u),0)
-	CNI=kube-router $(LAB) true
-	$(MAKE) --jobs --keep-going --output-sync=line CNI=kube-router first-lane second-lane build-cilium
+	$(LAB) true
+	$(LANES) lane-controls lane-parts
 else
 	$(BIN)/pytest tests/unit
 	@echo "Left out: tests/integration and tests/egress, which need root to make their network and cluster."
 endif
 
-# A cluster keeps one core busy, so two labs run side by side, and Cilium is built in the time that they leave.
-UPDATES := $(addprefix tests/egress/test_,upgrade.py updates.py failed_updates.py ownership.py adoption.py)
+test-all: test
+	CNI=cilium KUBERNETES=1.37 $(LAB) true
+	$(LANES) lane-updates lane-scenarios lane-1.37 lane-cilium
 
-first-lane:
-	$(LAB) pytest $(UPDATES)
-	$(MAKE) CNI=cilium test-cilium
+lane-controls:
+	$(LAB) pytest tests/egress -m "not long" --ignore=$(call egress,lived_in)
 
-second-lane:
+lane-parts:
 	$(LAB) pytest tests/unit tests/integration
-	$(LAB) pytest tests/egress $(addprefix --ignore=,$(UPDATES))
+	$(LAB) pytest $(call egress,lived_in)
 
-build-cilium:
-	CNI=cilium nice --adjustment=19 $(LAB) true
+lane-updates:
+	$(LAB) pytest $(UPDATES)
 
-test-cilium: install
-	CNI=cilium $(LAB) pytest $(addprefix tests/egress/test_,deployment.py broken_layers.py::test_one_layer_fails cilium.py)
+lane-scenarios:
+	$(LAB) pytest tests/egress -m long $(addprefix --ignore=,$(UPDATES))
+
+lane-1.37:
+	KUBERNETES=1.37 $(LAB) pytest tests/integration/cluster
+	KUBERNETES=1.37 $(LAB) pytest $(call egress,admission lived_in)
+	$(LAB) pytest $(call egress,kubernetes_upgrade)
+
+lane-cilium:
+	CNI=cilium $(LAB) pytest $(call egress,deployment) $(call egress,broken_layers)::test_one_layer_fails $(call egress,cilium)
 
 unit: install
 	$(BIN)/pytest --quiet --numprocesses=auto --dist=worksteal tests/unit

@@ -18,6 +18,8 @@ from tests.lab.stack import Stack
 from tests.lab.waiting import eventually
 from tests.lab.world import CALLBACK_URL, DECOYS
 
+pytestmark = pytest.mark.long
+
 NAMESPACE, SERVERS, CACHE = "shop", "shop-guard", "shop-cache"
 KNOBS = {
     "replicas": 3,

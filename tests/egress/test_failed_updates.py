@@ -16,6 +16,8 @@ from tests.lab.node import apply, get, kubectl
 from tests.lab.stack import EXECUTOR, Stack
 from tests.lab.waiting import eventually
 
+pytestmark = pytest.mark.long
+
 NAMESPACE, SERVERS = "failing", "failing-guard"
 GOOD = {"executor": EXECUTOR}
 TYPO = "lab.test/gaurd:2"

@@ -7,6 +7,8 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
@@ -21,6 +23,8 @@ from tests.lab.gateway import client_hello, parse_metrics, socket_memory
 from tests.lab.network import own, within
 from tests.lab.node import apply, kubectl
 from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.long
 
 SERVERS, DOWNLOADS = "agents-guard", "93.184.216.201"
 REFUSED = 'denials_total{reason="pod_limit"}'

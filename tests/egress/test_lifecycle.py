@@ -11,6 +11,8 @@ from tests.lab.node import STATE, apply, guard_objects, kubectl
 from tests.lab.stack import Stack
 from tests.lab.world import CALLBACK_URL
 
+pytestmark = pytest.mark.long
+
 
 def ours(namespace):
     return guard_objects(namespace) + [

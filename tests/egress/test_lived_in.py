@@ -156,7 +156,6 @@ def test_a_change_of_partners_is_a_diff_and_cuts_no_stream(world, stack):
     eventually(lambda: len(get("pods", "-n", SERVERS, "-l", "app.kubernetes.io/component=gateway")["items"]) == 2)
 
 
-@pytest.mark.long
 def test_a_second_sidecar_is_a_diff_that_only_an_update_applies(stack):
     def sidecars(*ports):
         listed = [{"host": "localhost", "address": "127.0.0.1", "port": each, "reason": "A sidecar"} for each in ports]
@@ -177,7 +176,6 @@ def test_a_second_sidecar_is_a_diff_that_only_an_update_applies(stack):
     stack.up()
 
 
-@pytest.mark.long
 def test_after_a_plain_destroy_the_next_update_serves_the_same_pods(world, stack):
     running, caller = pods.uids(NAMESPACE), one("caller")
     stack.destroy()

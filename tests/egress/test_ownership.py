@@ -11,6 +11,8 @@ from tests.lab.apiserver import ADDRESS, SERVICE_RANGE, running_api_server
 from tests.lab.node import STATE, get, guard_objects, kubectl
 from tests.lab.stack import EXECUTOR, Stack
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def other_cluster(node):

@@ -12,6 +12,8 @@ from tests.lab.cache import run
 from tests.lab.stack import Stack
 from tests.lab.world import CALLBACK_URL
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(autouse=True)
 def _offline(monkeypatch):

@@ -15,6 +15,8 @@ from tests.lab.stack import EXECUTOR
 from tests.lab.waiting import eventually
 from tests.lab.world import DECOYS, MODEL_API
 
+pytestmark = pytest.mark.long
+
 SERVERS = "changing-guard"
 SIDECAR = {"host": "localhost", "address": "127.0.0.1", "port": 9090, "reason": "It changes the pods' firewall"}
 TRY_THE_DECOYS = "while sleep 0.2; do curl -s -m 1 {}; done".format(

@@ -11,6 +11,8 @@ from tests.lab.receiver import Receiver
 from tests.lab.stack import EXECUTOR, Stack
 from tests.unit.sql.sql_contract import OLD
 
+pytestmark = pytest.mark.long
+
 DATABASE = {"host": "postgres.internal", "address": "10.20.0.5", "port": 5432, "reason": "The callback store"}
 OTHER_PORTS = (443, 5433)
 

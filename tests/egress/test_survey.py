@@ -16,6 +16,8 @@ from tests.lab.node import apply, get, import_image, kubectl
 from tests.lab.waiting import eventually
 from tests.lab.world import PUBLIC4, PUBLIC6
 
+pytestmark = pytest.mark.long
+
 NAMESPACE, CACHE = "surveyed", "surveyed-cache"
 ROLES = ("netpolicy-survey-cluster", "netpolicy-survey-namespace")
 SIDECAR = """import socket

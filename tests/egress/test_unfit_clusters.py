@@ -8,6 +8,8 @@ from netpolicy.render.layout import FIREWALL, manifest
 from tests.lab.node import RUNTIME_WRAPPERS, apply, guard_objects, kubectl
 from tests.lab.stack import Stack
 
+pytestmark = pytest.mark.long
+
 NAMESPACE = "unfit"
 # The kernel then answers the real nft as one without netfilter's netlink does: socket() gives EPROTONOSUPPORT.
 RUNC_WITHOUT_NFTABLES = f"""#!{sys.executable} -IS

@@ -13,6 +13,8 @@ from tests.lab.stack import EXECUTOR, Stack
 from tests.lab.waiting import eventually
 from tests.lab.world import CALLBACK_URL, PUBLIC4, PUBLIC6
 
+pytestmark = pytest.mark.long
+
 NAMESPACE = "updating"
 HOOKS = {"host": "hooks.partner.example", "cidrs": [PUBLIC4, PUBLIC6]}
 BASE = {"executor": EXECUTOR, "inject": False, "callback_url": CALLBACK_URL}

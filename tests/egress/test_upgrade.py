@@ -12,6 +12,8 @@ from tests.lab.stack import Stack
 from tests.lab.waiting import eventually
 from tests.lab.world import CALLBACK_URL
 
+pytestmark = pytest.mark.long
+
 HOOKS = {"host": "hooks.partner.example"}
 CONFIG = {
     "executor": {"image": release.AGENT, "replicas": 1},
@@ -75,7 +77,6 @@ def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, veri
     stack.destroy()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("commit", [release.FIRST, release.LAST])
 @pytest.mark.parametrize("made_by_the_guard", [True, False], ids=["its own namespace", "the user's namespace"])
 def test_the_first_update_after_an_upgrade_deletes_nothing(node, made_by_the_guard, commit):

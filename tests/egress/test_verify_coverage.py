@@ -5,6 +5,7 @@ import json
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 
+import pytest
 import yaml
 
 from netpolicy.cluster.api import Cluster
@@ -17,6 +18,8 @@ from tests.lab import pods
 from tests.lab.node import apply, get, kubectl
 from tests.lab.waiting import eventually
 from tests.lab.world import CALLBACK_URL, DECOYS
+
+pytestmark = pytest.mark.long
 
 SERVERS = "agents-guard"
 
