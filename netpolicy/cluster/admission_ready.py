@@ -20,15 +20,17 @@ _NOT_INJECTED = {"labels": labels(STAND_IN)}
 
 def why_no_new_pod(cluster: Cluster, guard: Guard) -> str:
     """Empty if an ordinary pod is admitted, and comes back guarded. Without injection it carries the guard itself."""
-    namespace, answers = guard.options.namespace, []
+    namespace = guard.options.namespace
     for pod in ordinary_pods(cluster, namespace, guard.options.image):
         spec = pod["spec"] if guard.found.injection else guarded(pod["spec"], guard)
-        answers.append(answer := dry_run(cluster, namespace, spec, pod.get("metadata")))
+        answer = dry_run(cluster, namespace, spec, pod.get("metadata"))
         if answer.passes:
             return "an ordinary pod comes back unguarded" if answer.stored and not firewall_of(answer.stored) else ""
+        if answer.is_for_want_of_rights:
+            raise ClusterError(f"cannot try a new pod: {answer.refusal}")
         if answer.is_ours:
             break
-    return f"an ordinary pod is refused: {explained(cluster, namespace, answers[-1].refusal)}"
+    return f"an ordinary pod is refused: {explained(cluster, namespace, answer.refusal)}"
 
 
 def wait_for_new_pods(cluster: Cluster, guard: Guard) -> None:

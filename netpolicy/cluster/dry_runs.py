@@ -22,6 +22,7 @@ class Answer(NamedTuple):
     refusal: str = ""
     is_ours: bool = False
     """Whether a policy of the guard's refused it."""
+    is_for_want_of_rights: bool = False
 
     @property
     def passes(self) -> bool:
@@ -40,7 +41,7 @@ def dry_run(cluster: Cluster, namespace: str, spec: Manifest, metadata: Manifest
         if error.status is None:
             raise
         refusal = str(error).split(": ", 1)[-1].removeprefix(f'pods "{NAME}-dry-run" is forbidden: ')
-        return Answer(None, refusal, is_ours=admission_name(namespace, "") in refusal)
+        return Answer(None, refusal, admission_name(namespace, "") in refusal, error.is_for_want_of_rights)
 
 
 def fitting_resources(cluster: Cluster, namespace: str) -> Iterator[Manifest]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from netpolicy.cluster.api import Cluster, ClusterError
+from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.controllers import Workload, declared_ports
 from netpolicy.cluster.dry_runs import dry_run, plain_spec
 from netpolicy.cluster.obstacles import among_admission_rules, among_network_policies
@@ -29,9 +29,8 @@ def of_namespace(cluster: Cluster, guard: Guard, workloads: Sequence[Workload]) 
 
 
 def untried(cluster: Cluster, guard: Guard) -> Iterator[str]:
-    refusal = dry_run(cluster, guard.options.namespace, plain_spec(NAME, {})).refusal
-    if ClusterError(refusal).is_for_want_of_rights:
-        yield f"Pod Security, LimitRanges, quotas and webhooks were not tried, for want of a dry run: {refusal}"
+    if (answer := dry_run(cluster, guard.options.namespace, plain_spec(NAME, {}))).is_for_want_of_rights:
+        yield f"Pod Security, LimitRanges, quotas and webhooks were not tried, for want of a dry run: {answer.refusal}"
 
 
 def of_workload(workload: Workload, users: Mapping[str, User]) -> list[str]:

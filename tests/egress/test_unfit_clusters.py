@@ -4,9 +4,15 @@ import sys
 
 import pytest
 
-from netpolicy.render.layout import FIREWALL, manifest
+from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.dry_runs import dry_run, plain_spec
+from netpolicy.render.admission.validation import bound_to, resource_rule
+from netpolicy.render.layout import FIREWALL, NAME, manifest
+from netpolicy.render.pod.spec import firewall_of
+from tests.lab import images
 from tests.lab.node import RUNTIME_WRAPPERS, apply, guard_objects, kubectl
 from tests.lab.stack import Stack
+from tests.lab.waiting import eventually
 
 pytestmark = pytest.mark.long
 
@@ -73,3 +79,27 @@ def test_a_cluster_that_forbids_net_admin(unfit):
         kubectl("delete", "validatingadmissionpolicybinding,validatingadmissionpolicy", "safeguards")
     assert f"exempt container {FIREWALL}" in line
     assert "no added capabilities here" in line
+
+
+def test_a_first_update_that_would_refuse_every_pod_leaves_them_admitted_and_can_be_repeated(unfit):
+    """The cluster's rule wakes only once the guard's ConfigMap exists, so that no earlier stage can see it."""
+    policy = {
+        "paramKind": {"apiVersion": "v1", "kind": "ConfigMap"},
+        "matchConstraints": {"resourceRules": [resource_rule("", "pods", "CREATE")]},
+        "validations": [{"expression": "!has(object.spec.initContainers)", "message": "no init containers here"}],
+    }
+    binding = bound_to("late", {"kubernetes.io/metadata.name": NAMESPACE}) | {"validationActions": ["Deny"]}
+    binding["paramRef"] = {"name": NAME, "namespace": NAMESPACE, "parameterNotFoundAction": "Allow"}
+    apply(manifest("ValidatingAdmissionPolicy", "late", spec=policy))
+    apply(manifest("ValidatingAdmissionPolicyBinding", "late", spec=binding))
+
+    def new_pod():
+        return dry_run(Cluster(), NAMESPACE, plain_spec(images.BARE, {})).stored
+
+    try:
+        assert "no init containers here" in unfit.failed_up()
+        assert not firewall_of(eventually(new_pod, 10))
+    finally:
+        kubectl("delete", "validatingadmissionpolicybinding,validatingadmissionpolicy", "late")
+    unfit.up()
+    assert firewall_of(new_pod())

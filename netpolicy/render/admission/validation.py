@@ -33,7 +33,7 @@ from netpolicy.render.pod.security import (
 )
 from netpolicy.render.pod.spec import firewall_container
 
-EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings")  # those that every version has
+EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings", "services")
 
 _API = "admissionregistration.k8s.io"
 _GUARD_IT = "pass the manifest through `netpolicy inject`, or use EgressGuard.protect()"
@@ -108,8 +108,9 @@ def executor_admission(guard: Guard) -> dict[str, Admission]:
         _no_widening(),
         name=f"{_IS_BINDING} ? '' : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
     )
-    by_subject = dict(zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, settings), strict=True))
-    return by_subject | {"services": _no_claims_to_addresses(options)}
+    return dict(
+        zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, settings, _no_claims_to_addresses(options)), strict=True)
+    )
 
 
 def registries_of(guard: Guard) -> Registries:
