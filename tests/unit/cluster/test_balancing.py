@@ -96,7 +96,7 @@ def test_a_cni_with_a_pool_of_its_own():
 def test_metadata_and_the_control_plane_are_cut_out():
     cluster = FakeCluster()
     cluster.add(node("second", "10.0.0.2", ["fd00:10::/64"]))
-    ranges = planned(cluster, control_plane_cidrs=["10.0.0.9"]).guard.policy.pod_ranges
+    ranges = planned(cluster, control_plane_cidrs=["10.0.0.9"]).policy.pod_ranges
     inside = [contains(ranges, ip_address(a)) for a in ("10.0.0.8", "fd00:10::1", "10.0.0.9", "fd00:ec2::254")]
     assert inside == [True, True, False, False]
 

@@ -200,8 +200,8 @@ def test_what_only_a_cluster_knows_is_not_rendered_without_one(entry):
 )
 def test_a_service_that_has_changed_is_stale(now, line):
     before = deployed(planned(cluster_with(service()), REDIS))
-    assert stale_dependencies(cluster_with(service()), before) == []
-    assert stale_dependencies(cluster_with(*now), before) == [f"Service cache/redis {line}"]
+    assert stale_dependencies(cluster_with(service()), before.guard) == []
+    assert stale_dependencies(cluster_with(*now), before.guard) == [f"Service cache/redis {line}"]
 
 
 def test_verify_sees_a_stale_service_and_one_that_is_not_deployed():
