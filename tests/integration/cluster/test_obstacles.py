@@ -66,7 +66,7 @@ class Namespace:
     def deploy(self, guard):
         for each in manifests(guard).admission:
             self.cluster.create(each)
-        wait_for("the guard", lambda: dry_run(self.cluster, self.name, HOST_PID).is_ours)
+        wait_for("the guard", lambda: dry_run(self.cluster, self.name, HOST_PID, {"labels": {"owner": "us"}}).is_ours)
         wait_for("injection", lambda: "must be callback-guard" not in why_no_new_pod(self.cluster, guard))
 
     def obstacles(self, **facts):
