@@ -15,6 +15,7 @@ from netpolicy.cli.app import app
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.render.layout import FIREWALL, manifest
 from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.resources import resources
 from netpolicy.render.pod.spec import firewall_of
 from netpolicy.render.workloads.templates import pod_specs
 from tests.lab import REPOSITORY, tools
@@ -231,6 +232,7 @@ def test_kustomize_applies_a_patch_from_names_as_its_comment_says(agents, shell,
         "dnsConfig": AWKWARD["dnsConfig"],
         "containers": [APP | {"env": [{"name": "HTTPS_PROXY", **FROM_SETTINGS}], "securityContext": OWN_PROFILE}],
     }
+    spec["containers"][0]["resources"] = resources("10m", "64Mi")  # which is what a name alone is taken to have
     write({"guard-patch.yaml": (printed := patch("cronjob/new", "--container=app"))})
     advice = yaml.safe_load("\n".join(line[2:] for line in printed.splitlines()[1:] if line.startswith("#")))
     [patched] = kustomized(shell, [workload("CronJob", spec, "new", **namespace)], advice["patches"])
