@@ -41,7 +41,7 @@ groups:
         annotations:
           summary: Most connections reach no destination. Check the resolver and the cluster's way to the Internet.
 
-  # This one needs the client's metrics, exported by OpenTelemetry. A series appears with its first count, which
+  # These need the client's metrics, exported by OpenTelemetry. A series appears with its first count, which
   # `increase` does not see, so the second half looks for new ones.
   - name: executor-client
     rules:
@@ -55,3 +55,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A receiver has missed events ({{ $labels.category }}). With SqlStore they can be listed and resent."
+
+      - alert: TaskEndNotDelivered
+        expr: >-
+          sum by (namespace, category) (
+            increase(a2a_callback_outcomes_total{stage="delivery", last="true", category!~"delivered|deleted|skipped"}[10m]) > 0
+            or a2a_callback_outcomes_total{stage="delivery", last="true", category!~"delivered|deleted|skipped"}
+            unless a2a_callback_outcomes_total offset 10m
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "A receiver does not know that its task has ended ({{ $labels.category }}). The log names the task."

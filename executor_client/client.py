@@ -1,18 +1,18 @@
 """The client for an executor that does not use a2a-sdk."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Self
 
+from executor_client.core.limits import DRAIN_SECONDS, Limits
+from executor_client.core.registry import Authorizer
+from executor_client.core.report import Hook
+from executor_client.core.signer import Signer
+from executor_client.core.transport.network import Network
 from executor_client.delivery.composer import Composer
-from executor_client.delivery.events import Event, Kind, new_event_id
+from executor_client.delivery.events import NO_PUBLICATION, Event, Kind, Publication, new_event_id, silent_end
+from executor_client.delivery.store import CallbackStatus, Store
 from executor_client.engine import Engine
-from executor_client.limits import DRAIN_SECONDS, Limits
-from executor_client.registry import Authorizer
-from executor_client.report import Hook
-from executor_client.signer import Signer
-from executor_client.store import CallbackStore
-from executor_client.transport.network import Network
 from netpolicy.core.policy import Policy
 
 
@@ -25,7 +25,7 @@ class CallbackClient:
         *,
         policy: Policy | None = None,
         limits: Limits | None = None,
-        store: CallbackStore | None = None,
+        store: Store | None = None,
         on_report: Hook | None = None,
         drain_seconds: float = DRAIN_SECONDS,
         network: Network | None = None,
@@ -33,12 +33,13 @@ class CallbackClient:
     ) -> None:
         """`network` takes a `testing.FakeInternet`. The policy is applied on top of it as on the real one."""
         limits = Limits() if limits is None else limits
-        self._engine = Engine(authorize, Composer(), policy, limits, store, on_report, drain_seconds, network, signer)
-        self._dispatcher = self._engine.dispatcher
+        self._engine = Engine(
+            "CallbackClient", authorize, Composer(), policy, limits, store, on_report, drain_seconds, network, signer
+        )
         self.registry = self._engine.registry
 
     async def __aenter__(self) -> Self:
-        await self._engine.open("CallbackClient")
+        await self._engine.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -47,14 +48,14 @@ class CallbackClient:
     def publish(
         self, task_id: str, body: bytes | Callable[[str], bytes], *, final: bool = False, size: int = 0
     ) -> None:
-        """Queue a JSON body for each of the task's callbacks. After a `final` one is out, they are removed.
+        """Queue a JSON body for each of the task's callbacks. After a `final` one, they get nothing more.
 
         A function is asked for the body of each `version` that is registered. `size` is the memory that it holds.
         This never waits, so a full queue drops its oldest event. `send` waits instead.
         """
-        size, now = _size_of(body, size), asyncio.get_running_loop().time()
-        ready, render = (body, None) if isinstance(body, bytes) else (b"", body)
-        self._dispatcher.publish(task_id, Event(new_event_id(), Kind.OPAQUE, ready, size, now, final), render=render)
+        size, now = _size_of(body, size), self._engine.now()
+        ready, how = (body, NO_PUBLICATION) if isinstance(body, bytes) else (b"", Publication(render=cache(body)))
+        self._engine.publish(task_id, Event(new_event_id(), Kind.OPAQUE, ready, size, now, final, publication=how))
 
     async def send(
         self, task_id: str, body: bytes | Callable[[str], bytes], *, final: bool = False, size: int = 0
@@ -63,18 +64,26 @@ class CallbackClient:
 
         With `SqlStore`, it returns once the event is in the database.
         """
-        await self._dispatcher.wait_for_room(task_id, _size_of(body, size), final=final)
+        self._engine.now()
+        await self._engine.wait_for_room(task_id, _size_of(body, size))
         self.publish(task_id, body, final=final, size=size)
-        await asyncio.sleep(0)  # lets deliveries run beside a publisher that never yields
-        await self._dispatcher.wait_until_stored(task_id)
+        await self._engine.stored(task_id)
 
     def end(self, task_id: str) -> None:
         """Remove the callbacks of a task that ends without a final event, once its other events are out."""
-        self._dispatcher.end(task_id)
+        self._engine.publish(task_id, silent_end(self._engine.now()))
 
-    async def flush(self) -> None:
-        """Wait until no event is queued, but for those that `SqlStore` keeps for later or for another replica."""
-        await self._dispatcher.flush()
+    async def erase(self, task_id: str) -> None:
+        """Remove the task's callbacks at once, with their waiting events and their failures."""
+        await self._engine.store.erase(task_id)
+
+    async def status(self, task_id: str) -> Sequence[CallbackStatus]:
+        """For each of the task's callbacks: what waits, what failed, and when the next attempt is."""
+        return await self._engine.store.status(task_id)
+
+    async def flush(self) -> int:
+        """Wait until no event is due within seconds. Return how many wait for later, or for another replica."""
+        return await self._engine.flush()
 
     async def aclose(self) -> int:
         """Deliver for up to `drain_seconds`, then report each event that is lost, and return their number."""

@@ -11,23 +11,22 @@ failure and refusal is reported once. No error's text holds any part of a URL or
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from enum import StrEnum
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 import httpx
 
 from executor_client import current_policy
-from executor_client.delivery.retry import outcome_of
-from executor_client.headers import added_headers
-from executor_client.limits import Limits
-from executor_client.outcome import AttemptFailed, Outcome
-from executor_client.report import Hook, Report, Reporter
-from executor_client.transport.network import Internet, Network
-from executor_client.transport.pinned import PinnedTransport, Reply
+from executor_client.core.attempt import PinnedTransport, Reply
+from executor_client.core.deadline import Deadline
+from executor_client.core.headers import added_headers
+from executor_client.core.limits import Limits
+from executor_client.core.outcome import AttemptFailed, Outcome, outcome_of
+from executor_client.core.report import Hook, Report, Reporter
+from executor_client.core.shares import Shares
+from executor_client.core.transport.network import Internet, Network
 from netpolicy.core.category import Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.verdict import CallbackRejected, check_url, parse_url
@@ -75,6 +74,14 @@ class GuardedHttpClient(httpx.AsyncClient):
             raise self._guard.reported(denial, httpx.Request(method, "")) from None
         return super().build_request(method, url, **options)
 
+    async def send(self, request: httpx.Request, *, auth: Any = httpx.USE_CLIENT_DEFAULT, **_: Any) -> httpx.Response:
+        """In place of httpx's, which Sentry and ddtrace wrap to record the URL and to add their trace headers."""
+        if self.is_closed:
+            raise RuntimeError("this GuardedHttpClient has been closed")
+        self._set_timeout(request)
+        flow = self._build_request_auth(request, auth)
+        return await self._send_handling_auth(request, auth=flow, follow_redirects=False, history=[])
+
     async def _send_single_request(self, request: httpx.Request) -> httpx.Response:
         """In place of httpx's, which calls the same transport and then logs the URL."""
         return await self._guard.handle_async_request(request)
@@ -95,7 +102,7 @@ class _Transport(httpx.AsyncBaseTransport):
         self._policy = _PolicyOnDemand(policy)
         self._limits = limits
         self._report = report
-        self._slots = _Slots(limits.concurrency)
+        self._slots = Shares(limits.concurrency, max(1, limits.concurrency - 1))  # no host gets all: it may hang
         self._pinned = PinnedTransport(self._policy, limits, Internet(self._policy()) if network is None else network)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -132,10 +139,10 @@ class _Transport(httpx.AsyncBaseTransport):
         with suppress(TimeoutError):
             async with self._slots.holding(host, timeouts.get("pool")):
                 await self._policy.refresh()
-                url = check_url(text, self._policy())
+                check_url(text, self._policy())  # before the body is read
                 seconds = self._limits.request_seconds
-                async with asyncio.timeout(min(timeouts.get("read") or seconds, seconds)):
-                    return await self._pinned.post(url, headers, await self._body(request))
+                async with Deadline(min(timeouts.get("read") or seconds, seconds)):
+                    return await self._pinned.post(text, headers, await self._body(request))
         raise AttemptFailed(Outcome.TIMEOUT)
 
     async def _body(self, request: httpx.Request) -> bytes:
@@ -148,23 +155,6 @@ class _Transport(httpx.AsyncBaseTransport):
                 raise CallbackRejected(Outcome.PAYLOAD_TOO_LARGE, reason)
             body += chunk
         return bytes(body)
-
-
-class _Slots:
-    """First come, first served, except that no host gets them all: it may be one that hangs."""
-
-    def __init__(self, count: int) -> None:
-        self._all = asyncio.Semaphore(count)
-        self._per_host = max(1, count - 1)
-        self._hosts: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-
-    @asynccontextmanager
-    async def holding(self, host: str, wait_seconds: float | None) -> AsyncIterator[None]:
-        async with AsyncExitStack() as held:
-            async with asyncio.timeout(wait_seconds):
-                await held.enter_async_context(self._hosts.setdefault(host, asyncio.Semaphore(self._per_host)))
-                await held.enter_async_context(self._all)
-            yield
 
 
 class _PolicyOnDemand(current_policy.CurrentPolicy):

@@ -14,8 +14,8 @@ from ipaddress import ip_address
 import h11
 import httpx
 
-from executor_client.outcome import AttemptFailed, Outcome
-from executor_client.transport.stream import ByteStream
+from executor_client.core.outcome import AttemptFailed, Outcome
+from executor_client.core.transport.stream import ByteStream
 from netpolicy.core.names import canonical_name
 from netpolicy.core.ranges import Address
 

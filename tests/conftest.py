@@ -7,7 +7,9 @@ from hypothesis import settings
 
 from tests.lab.sealed import is_sealed
 
-pytest.register_assert_rewrite("tests.unit.sql.sql_contract", "tests.integration.sql.outbox_contract")
+pytest.register_assert_rewrite(
+    "tests.unit.sql.sql_contract", "tests.unit.sql.outbox_contract", "tests.unit.client.behaviour"
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 

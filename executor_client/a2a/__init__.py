@@ -7,7 +7,7 @@ from netpolicy.extras import needs_extra
 
 with needs_extra("a2a"):
     if TYPE_CHECKING or not is_sdk_0_3():
-        from executor_client.a2a.guard import PushGuard
+        from executor_client.a2a.sdk_1.guard import PushGuard
     else:
         from executor_client.a2a.sdk_0_3 import PushGuard
 

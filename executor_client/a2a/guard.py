@@ -1,88 +1,35 @@
-"""The client, as the parts that an a2a-sdk request handler takes."""
+"""A guard's life, under either SDK."""
 
-from contextlib import ExitStack
-from typing import Self
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Self
 
-from a2a.plugins import PluginManager, get_global
-from a2a.server.agent_execution import RequestContextBuilder, SimpleRequestContextBuilder
-from a2a.server.cluster import LegacyTaskStoreAdapter, VersionedTaskStore
-from a2a.server.owner_resolver import OwnerResolver, resolve_user_scope
-from a2a.server.tasks import InMemoryTaskStore, TaskStore
-
-from executor_client.a2a.access import Access, Authorize, MarkCreation
-from executor_client.a2a.composer import A2AComposer
-from executor_client.a2a.configs import Configs
-from executor_client.a2a.plugins import PushHooks
 from executor_client.a2a.redaction import redacting
-from executor_client.a2a.saves import watching
-from executor_client.a2a.sender import Sender
-from executor_client.a2a.snapshots import Snapshots
+from executor_client.a2a.tracker import Tracker
 from executor_client.a2a.wiring import HandlerOptions, warn_of_callbacks_in_memory
-from executor_client.delivery.outbox import DurableStore
+from executor_client.a2a.wrapping import Method, wrapping
+from executor_client.delivery.store import CallbackStatus
 from executor_client.engine import Engine
-from executor_client.limits import DRAIN_SECONDS, Limits
-from executor_client.report import Hook
-from executor_client.signer import Signer
-from executor_client.store import CallbackStore
-from executor_client.transport.network import Network
-from netpolicy.core.policy import Policy
 
 
-class PushGuard:
-    """Guards the push notifications of either of the SDK's request handlers.
+class Guard(ABC):
+    handler_options: HandlerOptions
 
-        async with PushGuard(task_store) as guard:
-            handler = DefaultRequestHandler(executor, task_store, card, **guard.handler_options)
-
-    `owner_resolver`, `request_context_builder` and `plugins` are the SDK's. The arguments after them are
-    CallbackClient's.
-    """
-
-    def __init__(
-        self,
-        task_store: TaskStore | VersionedTaskStore,
-        *,
-        authorize: Authorize | None = None,
-        owner_resolver: OwnerResolver = resolve_user_scope,
-        request_context_builder: RequestContextBuilder | None = None,
-        plugins: PluginManager | None = None,
-        policy: Policy | None = None,
-        limits: Limits | None = None,
-        store: CallbackStore | None = None,
-        on_report: Hook | None = None,
-        drain_seconds: float = DRAIN_SECONDS,
-        network: Network | None = None,
-        signer: Signer | None = None,
-    ) -> None:
-        tasks = task_store if isinstance(task_store, VersionedTaskStore) else LegacyTaskStoreAdapter(task_store)
-        limits = Limits() if limits is None else limits
-        plugins = get_global() if plugins is None else plugins
+    def __init__(self, task_store: Any, engine: Engine, tracker: Tracker[Any], *, may_miss_callbacks: bool) -> None:
         self._task_store = task_store
-        underlying = tasks.store if isinstance(tasks, LegacyTaskStoreAdapter) else tasks
-        self._may_miss_callbacks = store is None and not isinstance(underlying, InMemoryTaskStore)
-        # Guards that share a task store send to the same callbacks if they have one store, or each a shared one.
-        self._sender = Sender(owner_resolver, plugins, "shared" if store and store.shared else id(store or self))
-        hooks = PushHooks(plugins, limits.request_seconds)
-        composer = A2AComposer(
-            self._sender, Snapshots(tasks), hooks, limits.payload_bytes, isinstance(store, DurableStore)
-        )
-        self._engine = Engine(
-            Access(tasks, authorize), composer, policy, limits, store, on_report, drain_seconds, network, signer
-        )
-        self._sender.dispatcher = self._engine.dispatcher
-        self._configs = Configs(self._engine.registry, tasks, self._sender, owner_resolver)
+        self._engine = tracker.engine = engine
+        self._tracker = tracker
+        self._may_miss_callbacks = may_miss_callbacks
         self._installed = ExitStack()
-        self.handler_options = HandlerOptions(
-            push_config_store=self._configs,
-            push_sender=self._sender,
-            request_context_builder=MarkCreation(request_context_builder or SimpleRequestContextBuilder()),
-        )
 
     async def __aenter__(self) -> Self:
-        await self._engine.open("PushGuard")
-        self._installed.enter_context(redacting())
-        self._sender.tracker = self._installed.enter_context(watching(self._task_store, self._sender))
-        self._configs.is_open = True
+        with ExitStack() as installing:
+            installing.enter_context(self._watching_saves())
+            installing.enter_context(wrapping(self._task_store, "delete", self._delete))
+            installing.enter_context(redacting())
+            await self._engine.open()
+            self._installed = installing.pop_all()
         if self._may_miss_callbacks:
             warn_of_callbacks_in_memory(self._task_store)
         return self
@@ -90,13 +37,32 @@ class PushGuard:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def flush(self) -> None:
-        """Wait until no event is queued, but for those that `SqlStore` keeps for later or for another replica."""
-        self._sender.tracker.announce_all()
-        await self._engine.dispatcher.flush()
+    async def status(self, task_id: str) -> Sequence[CallbackStatus]:
+        """For each of the task's callbacks: what waits, what failed, and when the next attempt is."""
+        return await self._engine.store.status(task_id)
+
+    async def erase(self, task_id: str) -> None:
+        """Remove the task's callbacks at once, with their waiting events and their failures."""
+        self._engine.now()
+        self._tracker.forget(task_id)
+        await self._engine.store.erase(task_id)
+
+    async def flush(self) -> int:
+        """Wait until no event is due within seconds. Return how many wait for later, or for another replica."""
+        self._engine.now()
+        self._tracker.announce_all()
+        return await self._engine.flush()
 
     async def aclose(self) -> int:
         """Deliver for up to `drain_seconds`, then report each event that is lost, and return their number."""
-        self._configs.is_open = False
         with self._installed:
-            return await self._engine.aclose(lambda: self._sender.tracker.on_closing(self._sender))
+            return await self._engine.aclose(self._tracker.on_closing)
+
+    @abstractmethod
+    def _watching_saves(self) -> AbstractContextManager[None]: ...
+
+    async def _delete(self, delete: Method, task_id: str, *arguments: Any, **keywords: Any) -> Any:
+        """A store ignores a stranger's delete. The callbacks go first, so that a call which fails can be repeated."""
+        if await self._task_store.get(task_id, *arguments, **keywords) is not None:
+            await self.erase(task_id)
+        return await delete(task_id, *arguments, **keywords)

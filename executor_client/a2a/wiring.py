@@ -14,9 +14,8 @@ from a2a.server.agent_execution import RequestContextBuilder, SimpleRequestConte
 from a2a.server.request_handlers import RequestHandler
 from a2a.server.tasks import PushNotificationConfigStore, PushNotificationSender
 
-from executor_client.report import logger
-
-NOT_RUNNING = "PushGuard is not running; use it in `async with`"
+from executor_client.core.report import logger
+from executor_client.engine import Engine
 
 
 class HandlerOptions(TypedDict):
@@ -42,6 +41,10 @@ def wiring_mistake() -> str | None:
     )
     logger.error("%s", mistake)
     return mistake
+
+
+def misuse(engine: Engine) -> str | None:
+    return "PushGuard is not running; use it in `async with`" if engine.is_closing else engine.misuse()
 
 
 def warn_of_callbacks_in_memory(task_store: object) -> None:

@@ -1,1 +1,1 @@
-"""From a published event to its attempts: the outbox, memory, slots and retries. Start with `dispatcher`."""
+"""From a published event to its attempts. `queue` is the model, `store` keeps it, and `worker` is the loop."""

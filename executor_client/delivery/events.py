@@ -1,19 +1,15 @@
-"""An event that waits to be delivered: a plain value with an id."""
+"""An event that waits to be delivered: a plain value."""
 
-import hashlib
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
+from itertools import count
 from typing import NamedTuple
 
-CallerId = tuple[str, str]
-"""A caller's name and instance. Slots and memory are shared by it."""
-
-_last_id = 0
+_ids = count(1)
 
 
 class Kind(StrEnum):
-    """The values appear in logs and reports, and never change."""
+    """The values appear in logs, reports and stored rows, and never change."""
 
     TASK = "task"
     STATUS = "status"
@@ -24,70 +20,109 @@ class Kind(StrEnum):
     """A body that was given to `CallbackClient`."""
 
 
-_INTERRUPTION = Kind.INTERRUPTION  # an enum's attributes are slow to read
+_INTERRUPTION, _OPAQUE = Kind.INTERRUPTION, Kind.OPAQUE  # an enum's attributes are slow to read
 
 
 class Resent(NamedTuple):
     """How an event that an operator has queued again was sent the first time."""
 
-    event_id: int
+    position: int
     delivery_id: str
     sequence: int
-    body_digest: str
+    """0 if it was sent in pieces or joined with others, so that its new request cannot have the same id."""
+
+
+class Stored(NamedTuple):
+    """Where a database keeps an event's contents."""
+
+    body: bytes
+    task: bytes | None
+    task_size: int
+
+
+class Publication(NamedTuple):
+    """What only the fan-out needs to know of an event. No queue keeps it."""
+
+    render: Callable[[str], bytes] | None = None
+    """Gives the body for a protocol version, if the event has none."""
+    get_task: Callable[[], bytes] | None = None
+    """Gives the event's `task`, for a callback that needs it."""
+    is_outdated: bool = False
+    """It has lost `get_task`, since a later event has one."""
+    follows_content: bool = False
+    """The task had artifacts or metadata before the event, which a new callback lacks."""
+    follows_gap: bool = False
+    """The task gained content that no event holds."""
+    may_repeat: bool = False
+    """An end that a callback may have been given already."""
+    lingers: bool = False
+    """An end after which its callbacks stay listed, until a silent one."""
+    is_silent: bool = False
+    """An end that is sent to nobody."""
+
+
+NO_PUBLICATION = Publication()
 
 
 class Event(NamedTuple):
     id: int
-    """Greater than that of the task's earlier events."""
+    """Greater than that of the events that this process published before. 0 if it was read from a database."""
     kind: Kind
     body: bytes
-    """In whatever encoding the composer reads."""
+    """In whatever encoding the composer reads. An A2A event without one stands for content that is missing."""
     size: int
-    """The memory that the body takes."""
+    """The bytes that it counts for."""
     published_at: float
+    """By the event loop's clock."""
     final: bool = False
     recoverable: bool = False
-    """The task store holds what it says, so its body may be let go when memory is short."""
+    """The task store holds what it says, so a later `task` makes up for it."""
     has_content: bool = False
     """It adds artifacts or metadata to the task, which no later event repeats."""
     task: bytes = b""
-    """The whole task right after the event, in case the task store cannot give it when the event's turn comes."""
-    maybe_repeated: bool = False
-    """A final event that any replica may have sent already. Finished callbacks do not get it."""
+    """The whole task right after the event."""
+    publication: Publication = NO_PUBLICATION
+    position: int = 0
+    """In its queue."""
     resent: Resent | None = None
+    stored: Stored | None = None
 
     @property
-    def is_kept(self) -> bool:
-        """Whether a receiver must see it, whatever follows."""
+    def must_deliver(self) -> bool:
+        """An end or an interruption: a receiver must see it, whatever follows. All else is progress."""
         return self.final or self.kind is _INTERRUPTION
 
     @property
-    def is_placeholder(self) -> bool:
-        """It has no body, and stands for content that has to be read from the task store."""
-        return self.recoverable and not self.body
+    def is_restated(self) -> bool:
+        """Whether a later event says all that it does, as a newer state or through the whole task."""
+        return self.kind is not _OPAQUE and (self.recoverable or not self.has_content)
 
-    def as_placeholder(self) -> "Event":
-        return self._replace(body=b"", size=0, has_content=True, task=b"")
+    @property
+    def is_replaceable(self) -> bool:
+        """Progress that a later event can make up for."""
+        return self.is_restated and not self.must_deliver
+
+    @property
+    def first_position(self) -> int:
+        return self.resent.position if self.resent else self.position
 
     def __repr__(self) -> str:
-        return f"Event({self.id}, {self.kind})"
+        return f"Event({self.position}, {self.kind})"
 
 
 def new_event_id() -> int:
-    """Taken from the clock, so that ids go on rising after a restart."""
-    global _last_id
-    _last_id = max(_last_id + 1, time.time_ns())
-    return _last_id
+    return next(_ids)
 
 
-def placeholder(event_id: int, now: float) -> Event:
-    return Event(event_id, Kind.ARTIFACT, b"", 0, now, recoverable=True, has_content=True)
+def silent_end(now: float) -> Event:
+    return Event(new_event_id(), _OPAQUE, b"", 0, now, final=True, publication=Publication(is_silent=True))
 
 
-def body_digest(body: bytes) -> str:
-    return hashlib.sha256(body).hexdigest()
-
-
-def until_kept(events: Sequence[Event]) -> Sequence[Event]:
-    """As far as one request may reach: up to and including the first kept event."""
-    return next((events[: index + 1] for index, event in enumerate(events) if event.is_kept), events)
+def one_request(events: Sequence[Event]) -> Sequence[Event]:
+    """As far as one request may reach: through the first end or interruption. A resent event goes alone."""
+    for index, event in enumerate(events):
+        if event.resent:
+            return events[: index or 1]
+        if event.must_deliver:
+            return events[: index + 1]
+    return events

@@ -1,71 +1,65 @@
-"""What an answer means, and whether and when to try again.
+"""Whether and when to try again: one schedule, for every store.
 
-Invariant: only what is listed here is retried. No denial is.
+Invariants: only what is listed here is retried. No denial is. The schedule depends on the limits' values alone.
 """
 
 import random
 import time
 from contextlib import suppress
+from datetime import UTC
 from email.utils import parsedate_to_datetime
-from enum import StrEnum
+from typing import NamedTuple
 
-from executor_client.delivery.outbox import Delivery
-from executor_client.limits import Limits
-from executor_client.outcome import Outcome
-
-TRANSIENT = frozenset(
-    {
-        Outcome.DNS_FAILED,
-        Outcome.CONNECT_FAILED,
-        Outcome.TLS_FAILED,
-        Outcome.TIMEOUT,
-        Outcome.BAD_RESPONSE,
-        Outcome.RECEIVER_UNAVAILABLE,
-    }
-)
-
+from executor_client.core.limits import DEFAULTS, Limits
+from executor_client.core.outcome import Outcome
 
 UNREACHABLE = frozenset({Outcome.DNS_FAILED, Outcome.CONNECT_FAILED, Outcome.TLS_FAILED})
-"""These are about a whole host. The others may be about one of its URLs."""
+"""These are about a whole host. The other transient ones may be about one of its URLs."""
+
+TRANSIENT = UNREACHABLE | {Outcome.TIMEOUT, Outcome.BAD_RESPONSE, Outcome.RECEIVER_UNAVAILABLE, Outcome.INTERRUPTED}
+
+_DEPLOY_SECONDS = 40  # outlasts a receiver's deploy of 30 s, and stays within a minute
 
 
-def outcome_of(status: int) -> Outcome:
-    if 200 <= status < 300:
-        return Outcome.DELIVERED
-    if 300 <= status < 400:
-        return Outcome.REDIRECT
-    if status >= 500 or status in (408, 425, 429):
-        return Outcome.RECEIVER_UNAVAILABLE
-    return Outcome.RECEIVER_REFUSED
+class Wait(NamedTuple):
+    """Seconds, drawn evenly."""
+
+    least: float
+    most: float
 
 
-def pause(limits: Limits, attempts: int, retry_after: bytes | None = None) -> float:
-    """Seconds to wait after this many failed attempts."""
-    backoff = limits.backoff_seconds * 3.0 ** (attempts - 1) * random.uniform(0.5, 1)
-    return max(backoff, min(_seconds(retry_after or b""), limits.retry_after_seconds))
+def quick(limits: Limits) -> list[Wait]:
+    """The wait after each failed attempt, for progress that a later event can make up for."""
+    first = limits.backoff_seconds
+    return [Wait(first / 2, first), Wait(1.5 * first, 3 * first)]
 
 
-def spread_pause(limits: Limits, delivery: Delivery, category: StrEnum, retry_after: bytes | None = None) -> float:
-    """As `pause`, for an event that outlives its process, and so can outwait a receiver's outage.
-
-    A receiver that answered gets its second attempt soon, since most such failures are single ones. A host that cannot
-    be reached is rarely back within a second. A limit that the operator set is never passed.
-    """
-    chosen, short = limits.model_fields_set, pause(limits, delivery.attempts, retry_after)
-    if not delivery.has_failed or ("backoff_seconds" in chosen and "outage_seconds" not in chosen):
-        return short
-    if delivery.attempts + 1 >= limits.attempts:
-        share = 1.0
-    else:
-        share = 0.1 if category in UNREACHABLE and "backoff_seconds" not in chosen else 0
-    longest_asked = limits.retry_after_seconds if "retry_after_seconds" in chosen else limits.outage_seconds
-    asked = min(_seconds(retry_after or b""), longest_asked)
-    return max(short, asked, share * limits.outage_seconds * random.uniform(1, 1.05))
+def patient(limits: Limits) -> list[Wait]:
+    """For all else. Whoever lowers `backoff_seconds` wants quick attempts, but for an `outage_seconds` of their own."""
+    outage = Wait(limits.outage_seconds, 1.05 * limits.outage_seconds)
+    deploy = min(_DEPLOY_SECONDS, limits.outage_seconds)
+    first = Wait(0.9 * deploy, deploy)
+    if limits.backoff_seconds < DEFAULTS.backoff_seconds:
+        if limits.outage_seconds == DEFAULTS.outage_seconds:
+            return quick(limits)
+        first = quick(limits)[0]
+    return [first, outage] if limits.attempts > 2 else [outage]
 
 
-def _seconds(retry_after: bytes) -> float:
+def pause(limits: Limits, attempts: int, *, is_patient: bool, took: float, retry_after: bytes | None) -> float:
+    """Seconds to wait after this many failed attempts. A patient wait counts from the start of the last one."""
+    waits = [random.uniform(*quick(limits)[attempts - 1]), min(_seconds(retry_after), limits.retry_after_seconds)]
+    if is_patient:
+        waits.append(random.uniform(*patient(limits)[attempts - 1]) - took)
+    return max(waits)
+
+
+def _seconds(retry_after: bytes | None) -> float:
+    if not retry_after:
+        return 0
     if retry_after.isdigit():
         return float(retry_after)
     with suppress(ValueError, OverflowError):
-        return parsedate_to_datetime(retry_after.decode()).timestamp() - time.time()
+        date = parsedate_to_datetime(retry_after.decode())
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()  # asctime's form names no zone
     return 0

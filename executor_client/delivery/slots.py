@@ -1,284 +1,221 @@
-"""Who may make an attempt now.
+"""Who may make an attempt now. Its methods return what is to be done, and call nobody.
 
-A free slot goes to the waiting caller that holds the fewest, and `line` says which of its callbacks gets it. An attempt
-may hang for 15 s, so taking turns is not enough, and two more things protect a healthy receiver.
+1. A free slot goes to the waiting caller that holds the fewest.
+2. A caller's tasks take turns. Those that hold no slot go first, and among them ends and interruptions.
+3. An attempt may hang for 15 s. So a caller's further slots go to hosts that are not known to be prompt only while one
+   is left for those that are, and to slow hosts only while another is left for new ones.
+4. A prompt host may start to hang. So once a caller has waited for most of a second, a first attempt of a caller that
+   holds two more is cut short, as if it had timed out.
 
-Some slots are kept free. Hosts that a caller has not yet reached, or that were slow for it, leave one to the prompt
-ones, and the slow leave another to the new. While other callers are about, only a quick host gets a caller's last slot.
-
-A slot can be taken back. Any host may start to hang, and a caller that is alone uses every slot. So once another caller
-has waited for most of a second, one attempt of the caller that holds the most is cut short, as if it had timed out.
-
-Invariants: at most `size` slots are held, and at most four by one task. An event's last attempt is never cut short, so
-last attempts never give one caller every slot. A hostname earns no share: it only tells how long an attempt may take.
+Invariants: at most `size` slots are held, and at most four by one task. A retry counts as not prompt and is never cut
+short, so retries never give one caller every slot. A hostname earns no share.
 """
 
-import asyncio
-import contextvars
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+import heapq
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
 from itertools import count
-from typing import Generic, TypeVar, cast
 
-from executor_client.delivery.events import CallerId
-from executor_client.delivery.line import Claim, Line, Standing
-from executor_client.limits import CONCURRENCY_PER_TASK
-from executor_client.report import logger
+from executor_client.core.callbacks import CallerId, Key
+from executor_client.core.limits import CONCURRENCY_PER_TASK
 
-SLOW_SECONDS = 2
-_QUICK_SECONDS = 0.6
+_SLOW_SECONDS = 2
 _TAKE_BACK_SECONDS = 0.7
-_CHECK_SECONDS = 0.05
-_COMPANY_SECONDS = 60  # for how long a caller that has left counts as being about
-_OVERDUE_SECONDS = 20  # after which a first turn may have the slot of the prompt hosts, if none of them waits
-_HELD_BACK_SECONDS = 1
-_HOSTS_REMEMBERED = 4096
-
-C = TypeVar("C", bound=Claim)
+_HEAD_START_SECONDS = 30  # finite, so that progress does not wait for ever
+_SETBACK = 4  # times the length of an attempt: the task's other callbacks go that much later
+_PACES_REMEMBERED = 4096
 
 
-class Slots(Generic[C]):
-    def __init__(self, size: int, start: Callable[[C], None]) -> None:
-        """`start` is called when a claim gets its slot, and must lead to `release`."""
+class Pace(IntEnum):
+    """How long the caller's last attempt at the host took, whatever came of it."""
+
+    PROMPT = 0
+    UNKNOWN = 1
+    SLOW = 2
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Claim:
+    """A callback's wish for a slot, and then its hold on one."""
+
+    key: Key
+    host: str
+    is_urgent: bool
+    is_spared: bool
+    """Its attempt is a retry, or the only one."""
+    since: float
+    """When it began to wait, or got its slot."""
+    place: float
+    """Its order among the caller's: the time from which it, or else its task, has been without a slot."""
+    pace: Pace = Pace.UNKNOWN
+    seconds: float | None = None
+    """How long its request took, if it made one."""
+    ticket: int = 0
+    """Of its entry in a heap, if it has one. Its other entries are stale."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _Caller:
+    held: int = 0
+    waiting: int = 0
+    turn: int = 0
+    heaps: tuple[list[tuple[float, int, Claim]], ...] = field(default_factory=lambda: ([], [], []))
+    """One for each pace."""
+    beside: dict[str, list[Claim]] = field(default_factory=dict)
+    """The claims of tasks that hold a slot."""
+
+
+class Slots:
+    def __init__(self, size: int) -> None:
         self._size = size
         self._reserve = max(1, size // 8)
-        self._start = start
-        self._holders: set[Claim] = set()
-        self._held = [0] * len(Standing)
-        self._callers_holding = self._waiting = 0
-        self._lines: dict[CallerId, Line] = {}
-        # So that no search is longer than there are slots, lines are listed in two ways: those that hold a slot or
-        # share a task that does, and for each standing, in the order of their turns, those that hold none.
-        self._engaged: dict[Line, None] = {}
-        self._empty_handed: list[OrderedDict[Line, None]] = [OrderedDict() for _ in Standing]
-        self._turns = count(1)
-        self._seconds: OrderedDict[tuple[CallerId, str], float] = OrderedDict()
-        self._last_claim: tuple[CallerId | None, float] = None, float("-inf")
-        self._company_until = float("-inf")
-        self._check: asyncio.TimerHandle | None = None
-        self._taken_back: tuple[Claim, Claim] | None = None  # from whom, and for whom
-        self._has_warned = False
-        self.is_draining = False
+        self._holders: dict[Claim, None] = {}
+        self._by_task: Counter[str] = Counter()
+        self._by_pace = [0] * len(Pace)
+        self._callers: dict[CallerId, _Caller] = {}
+        self._holding: dict[_Caller, None] = {}
+        self._empty_handed: OrderedDict[_Caller, None] = OrderedDict()
+        self._set_aside: dict[str, dict[_Caller, None]] = {}
+        self._paces: OrderedDict[Hashable, Pace] = OrderedDict()
+        self._tickets = count(1)
 
-    def claim(self, claim: C) -> None:
-        now = asyncio.get_running_loop().time()
-        self._enter(claim, now)
-        self._grant(now)
-
-    def hasten(self, claim: C) -> None:
-        if not claim.urgent:
-            claim.urgent = True
-            if claim.ticket:
-                self._lines[claim.caller].sort_in(claim)
-                self._list(self._lines[claim.caller])
-
-    def release(self, claim: C, seconds: float | None, *, again: bool) -> None:
-        """`seconds` is how long the request took, if there was one. With `again`, the claim goes back in line."""
-        now, line = asyncio.get_running_loop().time(), self._lines[claim.caller]
-        self._count(claim, line, -1)
-        self._holders.remove(claim)
-        successor = None
-        if self._taken_back and self.is_taking_back(claim):
-            successor, self._taken_back, seconds = self._taken_back[1], None, max(seconds or 0, SLOW_SECONDS)
-        if seconds is not None:
-            self._remember(claim, seconds, now)
-        if self._waiting and not claim.task.held:
-            for each in [each for each in self._engaged if claim.task in each.beside_others]:
-                each.on_task_idle(claim.task)
-                self._list(each)
-        if again:
-            self._enter(claim, now)
-        else:
-            self._list(line)
-            if not line.held and not line.waiting:
-                del self._lines[claim.caller]
-        if successor and successor.is_waiting and successor.task.held < CONCURRENCY_PER_TASK:
-            self._give(successor, now)
-        self._grant(now)
-        if successor:
-            self._take_back(now)
-
-    def is_taking_back(self, claim: Claim) -> bool:
-        return self._taken_back is not None and self._taken_back[0] is claim
+    @property
+    def is_contested(self) -> bool:
+        return len(self._callers) > 1
 
     def has_waiting(self, caller: CallerId) -> bool:
-        return caller in self._lines and self._lines[caller].waiting > 0
+        return caller in self._callers and self._callers[caller].waiting > 0
 
-    def last_seconds(self, claim: Claim) -> float | None:
-        return self._seconds.get((claim.caller, claim.host))
+    def keep_none_free(self) -> None:
+        self._reserve = 0
 
-    def start_draining(self) -> None:
-        """Nothing new will come, so no slot is kept free for it."""
-        self.is_draining = True
-        self._grant(asyncio.get_running_loop().time())
+    def enter(self, claim: Claim) -> None:
+        caller = self._callers.get(claim.key.caller) or self._callers.setdefault(claim.key.caller, _Caller())
+        caller.waiting += 1
+        self._sort_in(caller, claim)
+        if not caller.held:
+            self._empty_handed[caller] = None
 
-    def close(self) -> None:
-        """Grant nothing more."""
-        self._size = 0
-        if self._check:
-            self._check.cancel()
+    def hasten(self, claim: Claim) -> None:
+        if not claim.is_urgent:
+            claim.is_urgent = True
+            if claim.ticket:
+                self._sort_in(self._callers[claim.key.caller], claim)
 
-    def _enter(self, claim: Claim, now: float) -> None:
-        line = self._lines.get(claim.caller) or self._lines.setdefault(claim.caller, Line(self._standing))
-        last_caller, last_time = self._last_claim
-        if last_caller != claim.caller:
-            self._company_until = last_time + _COMPANY_SECONDS
-        self._last_claim = claim.caller, now
-        claim.since, claim.standing = now, self._standing(claim)
-        is_free = not self._waiting and len(self._holders) < self._size and claim.task.held < CONCURRENCY_PER_TASK
-        if is_free and self._leaves_room(claim, now):
-            self._hold(claim, line, now)
-            return
-        if not line.waiting:
-            line.turn = next(self._turns)
-        line.add(claim)
-        self._waiting += 1
-        self._list(line)
+    def grant(self) -> Iterator[Claim]:
+        """The claims that get a slot now. Each must be released."""
+        while len(self._holders) < self._size and (claim := self._next()):
+            caller = self._callers[claim.key.caller]
+            if not claim.ticket:
+                caller.beside[claim.key.task_id].remove(claim)
+            claim.ticket, caller.waiting, caller.turn = 0, caller.waiting - 1, next(self._tickets)
+            self._holders[claim] = self._holding[caller] = None
+            self._empty_handed.pop(caller, None)
+            self._count(caller, claim, +1)
+            yield claim
 
-    def _list(self, line: Line) -> None:
-        # First, because looking at a line's heads may move claims to `beside_others`.
-        standings = [claim.standing for claim in line.firsts()] if line.waiting and not line.held else ()
-        if line.held or line.beside_others:
-            self._engaged[line] = None
+    def release(self, claim: Claim, now: float) -> None:
+        caller, task_id = self._callers[claim.key.caller], claim.key.task_id
+        del self._holders[claim]
+        self._count(caller, claim, -1)
+        if (seconds := claim.seconds) is not None:
+            self._remember(claim, Pace.SLOW if seconds >= _SLOW_SECONDS else Pace.PROMPT)
+        if not self._by_task[task_id]:
+            del self._by_task[task_id]
+            for each in self._set_aside.pop(task_id, ()):
+                for other in each.beside.pop(task_id):
+                    other.place = now + _SETBACK * min(seconds or 0, _HEAD_START_SECONDS)
+                    self._sort_in(each, other)
+        if not caller.held:
+            del self._holding[caller]
+            if caller.waiting:
+                self._empty_handed[caller] = None
+            else:
+                del self._callers[claim.key.caller]
+
+    def to_cut_short(self, under_way: Iterable[Claim], now: float) -> Claim | None:
+        overdue = [each for each in under_way if not each.is_spared and now - each.since >= _TAKE_BACK_SECONDS]
+        overdue.sort(key=lambda holder: (-self._callers[holder.key.caller].held, holder.since))
+        for caller in self._in_order() if overdue else ():
+            for waiter in self._heads(caller) + [claims[0] for claims in caller.beside.values() if claims]:
+                is_full = self._by_task[waiter.key.task_id] >= CONCURRENCY_PER_TASK
+                if now - waiter.since < _TAKE_BACK_SECONDS or not self._leaves_room(caller, waiter, freed=1):
+                    continue
+                for holder in overdue:
+                    holds_more = self._callers[holder.key.caller].held >= caller.held + 2
+                    if holds_more and (not is_full or holder.key.task_id == waiter.key.task_id):
+                        return holder
+        return None
+
+    def _next(self) -> Claim | None:
+        for caller in self._in_order():
+            for claim in self._heads(caller):
+                if self._leaves_room(caller, claim):
+                    return claim
+            for task_id in sorted(caller.beside, key=self._by_task.__getitem__):
+                for claim in caller.beside[task_id] if self._by_task[task_id] < CONCURRENCY_PER_TASK else ():
+                    claim.pace = self._pace(claim)
+                    if self._leaves_room(caller, claim):
+                        return claim
+        return None
+
+    def _in_order(self) -> Iterator[_Caller]:
+        """The callers that wait."""
+        yield from self._empty_handed
+        yield from sorted((each for each in self._holding if each.waiting), key=lambda each: (each.held, each.turn))
+
+    def _heads(self, caller: _Caller) -> list[Claim]:
+        """The first claim of each pace, in order. A claim's pace is brought up to date when it gets there."""
+        heaps = caller.heaps
+        while heap := next((heap for heap in heaps if heap and self._is_misplaced(heap[0])), None):
+            _, ticket, claim = heapq.heappop(heap)
+            if ticket == claim.ticket:
+                self._sort_in(caller, claim)
+        return [entry[2] for entry in sorted([heap[0] for heap in heaps if heap])]
+
+    def _is_misplaced(self, entry: tuple[float, int, Claim]) -> bool:
+        _, ticket, claim = entry
+        return ticket != claim.ticket or claim.key.task_id in self._by_task or self._pace(claim) is not claim.pace
+
+    def _sort_in(self, caller: _Caller, claim: Claim) -> None:
+        claim.pace, task_id = self._pace(claim), claim.key.task_id
+        if task_id in self._by_task:
+            claim.ticket = 0
+            caller.beside.setdefault(task_id, []).append(claim)
+            self._set_aside.setdefault(task_id, {})[caller] = None
         else:
-            self._engaged.pop(line, None)
-        if not standings and not line.is_empty_handed:
-            return
-        line.is_empty_handed = bool(standings)
-        for standing, lines in enumerate(self._empty_handed):
-            if standing in standings:
-                lines[line] = None
-            elif lines:
-                lines.pop(line, None)
+            claim.ticket, place = next(self._tickets), claim.place - _HEAD_START_SECONDS * claim.is_urgent
+            heapq.heappush(caller.heaps[claim.pace], (place, claim.ticket, claim))
 
-    def _grant(self, now: float) -> None:
-        while self._waiting and len(self._holders) < self._size:
-            if not (claim := next((each for each in self._in_order() if self._leaves_room(each, now)), None)):
-                break
-            self._give(claim, now)
-        if self._waiting and len(self._lines) > 1 and self._size and not self._check:
-            loop = asyncio.get_running_loop()
-            self._check = loop.call_later(_CHECK_SECONDS, self._on_check, context=contextvars.Context())
-
-    def _give(self, claim: Claim, now: float) -> None:
-        line = self._lines[claim.caller]
-        if now - claim.since > _HELD_BACK_SECONDS and claim.ticket:
-            self._warn_once()
-        line.remove(claim)
-        self._waiting -= 1
-        self._hold(claim, line, now)
-
-    def _hold(self, claim: Claim, line: Line, now: float) -> None:
-        self._holders.add(claim)
-        self._count(claim, line, +1)
-        line.turn, claim.since, claim.task.has_had_a_turn = next(self._turns), now, True
-        self._list(line)
-        self._start(cast(C, claim))
-
-    def _count(self, claim: Claim, line: Line, change: int) -> None:
-        self._callers_holding -= bool(line.held)
-        line.held += change
-        self._callers_holding += bool(line.held)
-        claim.task.held += change
-        self._held[claim.standing] += change
-
-    def _in_order(self, per_task: int = CONCURRENCY_PER_TASK) -> Iterator[Claim]:
-        """The claims that could go next."""
-        lines = [line for line in self._engaged if line.waiting]
-        lines += [next(iter(each)) for each in self._empty_handed if each]
-        for line in sorted(lines, key=lambda line: (line.held, line.turn)):
-            yield from line.firsts()
-            yield from line.seconds(per_task)
-            self._list(line)
-
-    def _leaves_room(self, claim: Claim, now: float) -> bool:
-        return self._leaves_room_for_callers(claim, now) and (
-            self._leaves_room_for_hosts(claim) or self._is_overdue(claim, now)
-        )
-
-    def _leaves_room_for_callers(self, claim: Claim, now: float) -> bool:
-        held = self._lines[claim.caller].held
-        if not held or self._size - len(self._holders) > self._reserve:
+    def _leaves_room(self, caller: _Caller, claim: Claim, freed: int = 0) -> bool:
+        if claim.pace is Pace.PROMPT or not caller.held:
             return True
-        if claim.is_last_attempt and held == self._size - 1:
-            return False
-        if self.is_draining or (len(self._lines) == 1 and now >= self._company_until):
-            return True
-        seconds = self.last_seconds(claim)
-        return seconds is not None and seconds < _QUICK_SECONDS
+        _, unknown, slow = self._by_pace
+        most = self._size - self._reserve
+        return unknown + slow - freed < most and (claim.pace is Pace.UNKNOWN or slow < most - self._reserve)
 
-    def _leaves_room_for_hosts(self, claim: Claim) -> bool:
-        unreserved = max(1, self._size - self._reserve)
-        if claim.standing is Standing.PROMPT or self.is_draining:
-            return True
-        if not self._lines[claim.caller].held and self._callers_holding < max(2, unreserved):
-            return True  # another caller's hosts are no reason to hold this one back
-        _, unknown, slow = self._held
-        return unknown + slow < unreserved and (
-            claim.standing is Standing.UNKNOWN or slow < max(1, unreserved - self._reserve)
-        )
+    def _count(self, caller: _Caller, claim: Claim, change: int) -> None:
+        caller.held += change
+        self._by_task[claim.key.task_id] += change
+        self._by_pace[claim.pace] += change
 
-    def _is_overdue(self, claim: Claim, now: float) -> bool:
-        return (
-            claim.standing is Standing.UNKNOWN
-            and not claim.task.has_had_a_turn
-            and now - claim.since > _OVERDUE_SECONDS
-            and not self._empty_handed[Standing.PROMPT]
-            and all(first.standing is not Standing.PROMPT for first in self._lines[claim.caller].firsts())
-        )
+    def _pace(self, claim: Claim) -> Pace:
+        """A task with a slow host has its others count as one step slower, so that naming more gains it nothing."""
+        key = claim.key
+        pace = self._paces.get((key.owner, key.instance, claim.host), Pace.UNKNOWN)
+        if key.task_id in self._paces:
+            return Pace.SLOW if pace else Pace.UNKNOWN
+        return Pace.UNKNOWN if claim.is_spared and not pace else pace
 
-    def _on_check(self) -> None:
-        self._check, now = None, asyncio.get_running_loop().time()
-        self._grant(now)
-        self._take_back(now)
-
-    def _take_back(self, now: float) -> None:
-        if self._taken_back or not self._size:
-            return
-        lengthy = [holder for holder in self._holders if holder.cut_short and now - holder.since >= _TAKE_BACK_SECONDS]
-        if not lengthy:
-            return
-        most = max(self._lines[holder.caller].held for holder in lengthy)
-        for waiter in self._in_order(CONCURRENCY_PER_TASK + 1):
-            if self._lines[waiter.caller].held + 2 > most:
-                return
-            if now - waiter.since < _TAKE_BACK_SECONDS:
-                continue
-            if yielding := [holder for holder in lengthy if self._must_yield(holder, waiter, now)]:
-                holder = min(yielding, key=lambda holder: (-self._lines[holder.caller].held, holder.since))
-                self._taken_back = holder, waiter
-                cast(Callable[[], None], holder.cut_short)()
-                return
-
-    def _must_yield(self, holder: Claim, waiter: Claim, now: float) -> bool:
-        held = self._lines[waiter.caller].held
-        if holder.is_last_attempt or self._lines[holder.caller].held < held + 2:
-            return False
-        if waiter.task.held == CONCURRENCY_PER_TASK and holder.task is not waiter.task:
-            return False
-        if not held:
-            return self._leaves_room_for_hosts(waiter) or now - holder.since >= SLOW_SECONDS
-        # For a caller that has a slot already, the attempt must also be taking much longer than its host's last one.
-        usual = self.last_seconds(holder)
-        return now - holder.since >= (SLOW_SECONDS if usual is None else 2 * usual)
-
-    def _standing(self, claim: Claim) -> Standing:
-        if (seconds := self._seconds.get((claim.caller, claim.host))) is None:
-            return Standing.UNKNOWN
-        return Standing.SLOW if seconds >= SLOW_SECONDS else Standing.PROMPT
-
-    def _remember(self, claim: Claim, seconds: float, now: float) -> None:
-        claim.task.charge(seconds, self._lines[claim.caller].waiting / self._size, now)
-        self._seconds[claim.caller, claim.host] = seconds
-        self._seconds.move_to_end((claim.caller, claim.host))
-        if len(self._seconds) > _HOSTS_REMEMBERED:
-            self._seconds.popitem(last=False)
-
-    def _warn_once(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "deliveries wait for one of the %d slots; if your receivers are healthy, pass a higher "
-                "limits=Limits(concurrency=...)",
-                self._size,
-            )
+    def _remember(self, claim: Claim, pace: Pace) -> None:
+        key = claim.key
+        host = key.owner, key.instance, claim.host
+        if self._paces.get(host):
+            self._paces.pop(key.task_id, None)
+        for name in (host, key.task_id) if pace else (host,):
+            self._paces[name] = pace
+            self._paces.move_to_end(name)
+            if len(self._paces) > _PACES_REMEMBERED:
+                self._paces.popitem(last=False)

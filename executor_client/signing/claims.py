@@ -1,7 +1,8 @@
 """What a token says, for the signer and the verifier alike.
 
 The receiver is named by a hash of its whole URL. The path and query tell the tenants of one host apart, and either may
-hold a secret. There is no `aud`: a2a-samples' receivers name no audience, and PyJWT then refuses a token that has one.
+hold a secret. There is an `aud` only if the signer was given one: a2a-samples' receivers name no audience, and PyJWT
+then refuses a token that has one.
 """
 
 from hashlib import sha256

@@ -9,11 +9,12 @@ bearer token only if the caller asked for Bearer without credentials, and nothin
 
 import secrets
 import time
+from collections.abc import Callable
 
 import jwt
 
-from executor_client.headers import SIGNATURE, Headers
-from executor_client.signer import Attempt
+from executor_client.core.headers import SIGNATURE, Headers
+from executor_client.core.signer import Attempt
 from executor_client.signing.claims import Claims, body_digest, url_digest
 from executor_client.signing.errors import SigningMisconfigured
 from executor_client.signing.jwks_app import JwksApp
@@ -24,14 +25,22 @@ _VALID_SECONDS = 60
 
 
 class JwtSigner:
-    """Pass it as `signer=`. Each of `keys` is PEM text with one or more private keys. `issuer` names the agent."""
+    """Pass it as `signer=`. Each of `keys` is PEM text with one or more private keys. `issuer` names the agent.
 
-    def __init__(self, *keys: str | bytes, issuer: str) -> None:
-        if not (issuer and isinstance(issuer, str)):
+    `audience` becomes the claim `aud`. It is text, or a function from a callback's URL to text or None.
+    """
+
+    def __init__(
+        self, *keys: str | bytes, issuer: str, audience: str | Callable[[str], str | None] | None = None
+    ) -> None:
+        if not (isinstance(issuer, str) and issuer.strip()):
             raise SigningMisconfigured("the issuer must be text that names the agent, such as its URL")
+        if not (audience is None or callable(audience) or (isinstance(audience, str) and audience.strip())):
+            raise SigningMisconfigured("the audience must be text, or a function from a callback's URL to text")
+        self.issuer, self._audience = issuer.strip(), audience
         loaded = private_keys(keys)
         jwks = [public_jwk(key) for key in loaded]
-        self._issuer, self._key, self._algorithm, self._key_id = issuer, loaded[0], jwks[0]["alg"], jwks[0]["kid"]
+        self._key, self._algorithm, self._key_id = loaded[0], jwks[0]["alg"], jwks[0]["kid"]
         self.jwks = {"keys": list({jwk["kid"]: jwk for jwk in jwks}.values())}
         """The public keys."""
         self.jwks_app = JwksApp(self.jwks)
@@ -49,7 +58,7 @@ class JwtSigner:
     def _token(self, attempt: Attempt) -> bytes:
         now = int(time.time())
         claims = Claims(
-            iss=self._issuer,
+            iss=self.issuer,
             iat=now - _VALID_SECONDS,
             exp=now + _VALID_SECONDS,
             jti=secrets.token_hex(16),
@@ -59,4 +68,6 @@ class JwtSigner:
             request_url_sha256=url_digest(attempt.callback.url),
             request_body_sha256=body_digest(attempt.body),
         )
-        return jwt.encode(claims.model_dump(), self._key, self._algorithm, {"kid": self._key_id}).encode()
+        audience = self._audience(attempt.callback.url) if callable(self._audience) else self._audience
+        payload = claims.model_dump() | ({"aud": audience.strip()} if audience else {})
+        return jwt.encode(payload, self._key, self._algorithm, {"kid": self._key_id}).encode()

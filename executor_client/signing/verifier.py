@@ -12,7 +12,7 @@ import httpx
 import jwt
 from pydantic import ValidationError
 
-from executor_client.headers import DELIVERY_ID, SEQUENCE, SIGNATURE
+from executor_client.core.headers import DELIVERY_ID, SEQUENCE, SIGNATURE
 from executor_client.signing.claims import Claims, body_digest, url_digest
 from executor_client.signing.errors import Rejected, SigningMisconfigured
 from executor_client.signing.history import History
@@ -46,13 +46,13 @@ class Verifier:
 
     def __init__(self, jwks_url: str, *, issuer: str, url: str, http: httpx.AsyncClient | None = None) -> None:
         """`url` is the callback's, as it is registered. `http` fetches the JWKS, such as with a private CA."""
-        if not (issuer and isinstance(issuer, str)):
+        if not (isinstance(issuer, str) and issuer.strip()):
             raise SigningMisconfigured("the issuer must be the text that the agent's signer was given")
         try:
             self._origin, self._url_digest = f"https://{parse_url(url).authority}", url_digest(url)
         except CallbackRejected as fault:
             raise SigningMisconfigured(f"no callback can have this url: {fault.reason}") from None
-        self._issuer = issuer
+        self._issuer = issuer.strip()
         self._keys = PublishedKeys(jwks_url, http)
         self._history = History()
 
@@ -68,7 +68,7 @@ class Verifier:
         if not isinstance(body, bytes | bytearray):
             raise TypeError(f"the body must be the bytes that arrived, not {type(body).__name__}")
         claims = await self._signed_claims(_header(headers, SIGNATURE))
-        if claims.iss != self._issuer:
+        if claims.iss.strip() != self._issuer:
             raise Rejected("the token is from another issuer")
         if claims.request_url_sha256 != (self._url_digest if target is None else self._digest_at(target)):
             raise Rejected("the token is for another URL")
@@ -87,7 +87,9 @@ class Verifier:
             raise Rejected("the token is malformed")
         try:
             key, algorithm = await self._keys.get(_key_id(token))
-            return Claims.model_validate(jwt.decode(token, key, [algorithm], leeway=_LEEWAY_SECONDS))
+            # The URL's digest names the receiver more exactly than any audience.
+            payload = jwt.decode(token, key, [algorithm], leeway=_LEEWAY_SECONDS, options={"verify_aud": False})
+            return Claims.model_validate(payload)
         except jwt.PyJWTError as error:
             raise Rejected(_REASONS.get(type(error), "the token is malformed")) from None
         except ValidationError:

@@ -1,6 +1,6 @@
 """What can go wrong with the store."""
 
-from executor_client.store import StoreUnavailable
+from executor_client.core.callbacks import StoreUnavailable
 from netpolicy.core.errors import GuardError
 
 
@@ -11,9 +11,11 @@ class StoreMisconfigured(GuardError):
 class Outage(StoreUnavailable):
     """The message may be sent to a caller. `cause` may name the database or its user, and is for the operator."""
 
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, *, is_mistake: bool = False) -> None:
         super().__init__()
         self.cause = cause
+        self.is_mistake = is_mistake
+        """Whether the URL is at fault, if this comes as the store is opened."""
 
 
 class Unreadable(StoreUnavailable):

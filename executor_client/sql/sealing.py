@@ -12,13 +12,14 @@ import hmac
 import json
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from executor_client.core.callbacks import Callback, Key
 from executor_client.sql.errors import Altered, StoreMisconfigured, Unreadable
-from executor_client.store import Callback, Key
 
 _FORMAT = b"a2a-callback-guard/1"
 _FIELDS = ("url", "token", "scheme", "credentials", "version")
@@ -37,8 +38,10 @@ def task_digest(task_id: str) -> bytes:
     return hashlib.sha256(task_id.encode(errors="surrogatepass")).digest()
 
 
-def row_id(key: Key) -> bytes:
-    return hashlib.sha256(_to_json(key)).digest()
+@lru_cache(maxsize=1024)
+def row_ids(key: Key, agent: str) -> tuple[bytes, bytes]:
+    """A new callback's id, and the one that it has if it was stored before agents were kept apart."""
+    return hashlib.sha256(_to_json([*key, agent])).digest(), hashlib.sha256(_to_json(key)).digest()
 
 
 class Keyring:
@@ -51,8 +54,8 @@ class Keyring:
         self.ids = tuple(self._ciphers)
         self._digest_key = hmac.digest(secrets[0], _FORMAT + b"digest", "sha256")
 
-    def seal(self, callback: Callback) -> Sealed:
-        row, task = row_id(callback.key), task_digest(callback.key.task_id)
+    def seal(self, callback: Callback, row: bytes) -> Sealed:
+        task = task_digest(callback.key.task_id)
         plaintext = _to_json({"key": callback.key} | {name: getattr(callback, name) for name in _FIELDS})
         return Sealed(row, task, *self.encrypt(plaintext, row + task))
 

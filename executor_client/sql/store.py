@@ -1,61 +1,42 @@
-"""Callbacks, and the events that they are owed, in a database that replicas share.
-
-Invariants: nothing is cached, so what one replica writes holds on all once the call returns, and is committed by then.
-The cap is counted under a lock on the task. A row that cannot be decrypted is reported, harms no other, and is kept.
-"""
+"""The store that replicas share: its settings, its life, and what an operator asks of it."""
 
 import asyncio
+import contextvars
 import logging
-from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from contextlib import asynccontextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
-from sqlalchemy import ColumnElement, Row, and_, delete, func, insert, select, update
-from sqlalchemy.ext.asyncio import AsyncConnection
-
-from executor_client.delivery.outbox import DurableStore, Observer, Outbox
-from executor_client.limits import MIB, Limits
-from executor_client.sql.batches import BATCH, DIGESTS, Batches
-from executor_client.sql.database import NOW, Database
-from executor_client.sql.errors import Outage, StoreMisconfigured, Unreadable
-from executor_client.sql.outbox import failures, upkeep
-from executor_client.sql.outbox.failures import FailedDelivery
-from executor_client.sql.outbox.outbox import SqlOutbox
-from executor_client.sql.schema import VERSION_TABLE, callbacks, migrate
-from executor_client.sql.sealing import Keyring, Sealed, row_id, task_digest
-from executor_client.store import Callback, Key, StoreUnavailable, is_lifetime, log_expired
+from executor_client.core.callbacks import StoreUnavailable
+from executor_client.core.limits import MIB
+from executor_client.core.report import log_bug
+from executor_client.delivery.queue import FailedDelivery
+from executor_client.delivery.store import is_lifetime, log_expired
+from executor_client.sql import failures, queues, schema, upkeep
+from executor_client.sql.errors import Outage, StoreMisconfigured
+from executor_client.sql.queues import Effects, SqlQueues
+from executor_client.sql.sealing import task_digest
+from executor_client.sql.statements import CALLBACKS, PAYLOADS
+from executor_client.sql.transaction import Transaction
 
 log = logging.getLogger("executor_client.sql")
 
-# The sum keeps planners off this column's index, in which they would walk every running task's rows to find one's.
-_UNFINISHED = (callbacks.c.finished_at + 0).is_(None)
-_GET = select(callbacks, callbacks.c.id.label("digest")).where(callbacks.c.id.in_(DIGESTS))
-_LIST = select(callbacks, callbacks.c.task.label("digest")).where(callbacks.c.task.in_(DIGESTS))
-_EXPRESS_LIST = "SELECT *, task AS digest FROM callback_guard_callbacks WHERE task = ANY ($1::bytea[])"
-# Rows are locked in the order of their ids, so that two batches cannot deadlock.
-_LOCKED = select(callbacks.c.id).order_by(callbacks.c.id).with_for_update()
-_DELETE = delete(callbacks).where(callbacks.c.id.in_(_LOCKED.where(callbacks.c.id.in_(DIGESTS))))
-_FINISH = (
-    update(callbacks)
-    .where(callbacks.c.id.in_(_LOCKED.where(callbacks.c.task.in_(DIGESTS), _UNFINISHED)))
-    .values(finished_at=NOW)
-)
-# Skipping locked rows lets every replica prune at once.
-_UNLOCKED = select(callbacks.c.id).limit(BATCH).with_for_update(skip_locked=True)
+_PRUNE_SECONDS = 60
+_MEASURE_SECONDS = 15
 
 
-class SqlStore(DurableStore):
+class SqlStore(SqlQueues):
     """Entering it creates or upgrades its tables, and starts pruning.
 
     `keys` are 32 bytes each in base64, as a list or as one text with commas. The first encrypts, and all decrypt.
-    `keep_finished` is how long a finished task's callbacks stay for the events that other replicas have queued.
+    `keep_finished` is how long a finished task's callbacks stay, for `status` to show them.
     `expire_after` is how long a callback outlives its last registration if its task does not end: by default, for ever.
     `keep_failures` and `failure_bytes` bound the deliveries that are kept after they were given up.
-    `agent` sets apart agents that share a database and its keys, so that none delivers another's events.
+    `outbox_bytes` bounds the events that wait, for all callbacks.
+    `agent` sets apart agents that share a database, so that none sees another's callbacks.
     """
-
-    shared = True
 
     def __init__(
         self,
@@ -66,6 +47,7 @@ class SqlStore(DurableStore):
         expire_after: timedelta | None = None,
         keep_failures: timedelta = timedelta(days=7),
         failure_bytes: int = 256 * MIB,
+        outbox_bytes: int = 4096 * MIB,
         agent: str = "",
     ) -> None:
         for name, value in (("keep_finished", keep_finished), ("keep_failures", keep_failures)):
@@ -73,157 +55,142 @@ class SqlStore(DurableStore):
                 raise StoreMisconfigured(f"{name} must be a timedelta of at least one second")
         if not isinstance(failure_bytes, int) or not 0 <= failure_bytes < 2**63:
             raise StoreMisconfigured("failure_bytes must be a whole number of bytes, or 0 to keep no failure")
+        if not isinstance(outbox_bytes, int) or not 0 < outbox_bytes < 2**63:
+            raise StoreMisconfigured("outbox_bytes must be a whole number of bytes, above 0")
         if not isinstance(agent, str):
             raise StoreMisconfigured("agent must be text")
         if expire_after is not None and not is_lifetime(expire_after):
             raise StoreMisconfigured("expire_after must be a timedelta of at least one second, or None")
-        self._keyring = Keyring(keys)
-        self._database = Database(url)
+        super().__init__(url, keys, agent)
         self._keep_seconds = keep_finished.total_seconds()
         self._expiry_seconds = expire_after.total_seconds() if expire_after else None
         self._failure_seconds, self._failure_bytes = keep_failures.total_seconds(), failure_bytes
-        self._agent = agent
-        self._get, self._delete, self._finish = (Batches(self._database, each) for each in (_GET, _DELETE, _FINISH))
-        self._list = Batches(self._database, _LIST, _EXPRESS_LIST)
+        self._outbox_bytes = outbox_bytes
+        self._depth: int | None = None
 
     async def __aenter__(self) -> Self:
-        await self._connect()
-        self._pruner = asyncio.create_task(self._prune_forever())
+        await self._connect(may_create=True)
+        pruning = min(self._keep_seconds, self._failure_seconds, self._expiry_seconds or _PRUNE_SECONDS, _PRUNE_SECONDS)
+        chores = (self._look_for_work, queues.POLL_SECONDS), (self._measure, _MEASURE_SECONDS), (self._prune, pruning)
+        self._chores = [asyncio.create_task(_repeat(*chore), context=contextvars.Context()) for chore in chores]
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._pruner.cancel()
-        await asyncio.wait([self._pruner])
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.wait(self._chores)
         await self._disconnect()
 
     @asynccontextmanager
-    async def without_pruning(self) -> AsyncIterator[Self]:
+    async def without_pruning(self, *, may_create: bool = True) -> AsyncIterator[Self]:
         """Open it for an operator's script, which must not prune by other settings than the agent's."""
-        await self._connect()
+        await self._connect(may_create=may_create)
         try:
             yield self
         finally:
             await self._disconnect()
 
-    async def put(self, callback: Callback, limit: int) -> bool:
-        sealed = self._keyring.seal(callback)
-        counted = select(func.count()).where(callbacks.c.task == sealed.task, _UNFINISHED)
-        this = callbacks.c.id == sealed.id
-        values = sealed._asdict() | {"registered_at": NOW}
-
-        async def write(connection: AsyncConnection) -> bool:
-            if (await connection.execute(update(callbacks).where(this, _UNFINISHED).values(values))).rowcount:
-                return True
-            if (await connection.execute(counted)).scalar_one() >= limit:
-                return False
-            await connection.execute(delete(callbacks).where(this))  # a finished one
-            await connection.execute(insert(callbacks).values(values))
-            return True
-
-        return await self._database.exclusively(sealed.task, write)
-
-    async def get(self, key: Key) -> Callback | None:
-        rows = await self._get(row_id(key))
-        return self._open(rows[0]) if rows else None
-
-    async def list(self, task_id: str) -> Sequence[Callback]:
-        readable = []
-        for row in await self._list(task_digest(task_id)):
-            try:
-                readable.append(self._open(row))
-            except Unreadable as error:
-                log.error("task %.256r: %s; it is kept, but gets no events from this process", task_id, str(error))
-        return readable
-
-    async def delete(self, key: Key) -> None:
-        await self._delete(row_id(key))
-
-    async def finish(self, task_id: str) -> None:
-        await self._finish(task_digest(task_id))
-
-    def outbox(self, observer: Observer, limits: Limits, encoding: str) -> Outbox:
-        sender = task_digest(f"{encoding}/{self._agent}").hex()[:16]
-        return SqlOutbox(self._database, self._keyring, sender, observer, limits)
-
     def failures(self, task_id: str | None = None) -> AsyncIterator[FailedDelivery]:
-        """The deliveries that were given up, oldest first."""
-        return failures.listed(self._database, self._keyring, None if task_id is None else task_digest(task_id))
+        """The deliveries that were given up, oldest first. An agent with a name sees its own, and one without all."""
+        task, senders = None if task_id is None else task_digest(task_id), self._senders.values()
+        return failures.listed(self._database, self._keyring, task, senders if self._agent else None)
 
     async def resend(self, delivery_ids: Collection[str]) -> Sequence[str]:
         """Queue these failures again, with three new attempts each. Return the ids of those that were still there."""
         ids = [delivery_ids] if isinstance(delivery_ids, str) else delivery_ids
-        return await failures.resend(self._database, self._keyring, [each for each in ids if each.isalnum()])
+        return await failures.resend(self._database, self._keyring, self._change, [*filter(str.isalnum, ids)])
 
     async def reencrypt(self) -> int:
         """Move everything to the first key, and say how many callbacks moved. Safe beside replicas, and to repeat.
 
         If it returns, no row needs another key. If some cannot be decrypted, it moves the rest and then raises.
         """
-        stale = select(callbacks).where(callbacks.c.key_id != self._keyring.ids[0]).order_by(callbacks.c.id)
-        moved, after, problems = 0, b"", []
-        while rows := (await self._database.execute(stale.where(callbacks.c.id > after).limit(BATCH))).all():
-            after = rows[-1].id
-            for row in rows:
-                try:
-                    sealed = self._keyring.seal(self._open(row))
-                except Unreadable as error:
-                    problems.append(str(error))
-                    continue
-                # Unless a client has replaced or deleted it meanwhile.
-                unchanged = update(callbacks).where(callbacks.c.id == row.id, callbacks.c.ciphertext == row.ciphertext)
-                moved += (await self._database.execute(unchanged.values(sealed._asdict()))).rowcount
-        of_events = await upkeep.reencrypt(self._database, self._keyring)
-        for what, reasons in (("callbacks", problems), ("events", of_events)):
+        moved, of_callbacks = await upkeep.reencrypt(self._database, self._keyring, CALLBACKS)
+        _, of_events = await upkeep.reencrypt(self._database, self._keyring, PAYLOADS)
+        for what, reasons in (("callbacks", of_callbacks), ("events", of_events)):
             if reasons:
                 raise StoreMisconfigured(f"{len(reasons)} {what} were not re-encrypted: {reasons[0]}")
         return moved
 
-    async def _connect(self) -> None:
+    @property
+    def events_in_database(self) -> int | None:
+        return self._depth
+
+    async def _connect(self, *, may_create: bool) -> None:
         try:
-            await self._database.exclusively(task_digest(VERSION_TABLE), lambda c: c.run_sync(migrate), patience=6)
-            await self._report_missing_keys()
-        except BaseException as error:
-            await self._database.close()
-            if isinstance(error, Outage):
-                raise StoreUnavailable(f"cannot open the callback store: {error.cause}") from None
+            await schema.open_tables(self._database, may_create=may_create)
+            for number, key_id in await self._database.fetch(upkeep.KEYS_IN_USE):
+                if key_id not in self._keyring.ids:
+                    log.error(
+                        "%d stored callbacks need the encryption key %r, which is not among `keys`", number, key_id
+                    )
+            await self._follow_the_clock()
+        except Outage as outage:
+            failure = (StoreMisconfigured if outage.is_mistake else StoreUnavailable)(
+                f"cannot open the callback store: {outage.cause}"
+            )
+        except BaseException:
+            await self._disconnect()
             raise
+        else:
+            return
+        await self._disconnect()
+        raise failure
 
     async def _disconnect(self) -> None:
-        for batches in (self._get, self._list, self._delete, self._finish):
-            await batches.aclose()
+        self._depth = None
+        await self._change.aclose()
         await self._database.close()
 
-    def _open(self, row: Row[Any]) -> Callback:
-        sealed = Sealed(row.id, row.task, row.key_id, row.ciphertext)
-        return self._keyring.open(sealed, finished=row.finished_at is not None)
+    async def _look_for_work(self) -> None:
+        await self._database.read_clock()
+        await self.poll()
 
-    async def _report_missing_keys(self) -> None:
-        missing = select(func.count(), callbacks.c.key_id).where(callbacks.c.key_id.not_in(self._keyring.ids))
-        for row in await self._database.execute(missing.group_by(callbacks.c.key_id)):
-            log.error("%d stored callbacks need the encryption key %r, which is not among `keys`", *row)
+    async def _follow_the_clock(self) -> None:
+        """A wait that began in the future shows that the clock has stepped back."""
+        await self.hurry(await self._database.fetch(upkeep.FROM_THE_FUTURE, self._database.now() + 1))
 
-    async def _prune_forever(self) -> None:
-        while True:
-            with suppress(Outage):  # it is logged, and the next round catches up
-                await failures.prune(self._database, self._failure_seconds, self._failure_bytes)
-                ended = callbacks.c.finished_at < NOW - self._keep_seconds
-                while await self._prune(and_(ended, ~upkeep.IS_OWED_SOMETHING)):
-                    pass
-                if self._expiry_seconds:
-                    await self._expire(self._expiry_seconds)
-                await upkeep.prune_queues(self._database)
-            await asyncio.sleep(min(self._keep_seconds, self._failure_seconds, self._expiry_seconds or 60, 60))
+    async def _measure(self) -> None:
+        async def shed(columns: Any, size: int, transaction: Transaction) -> Effects:
+            effects = Effects([], [])
+            if row := transaction.find(columns["task"], [columns["id"]]):
+                await self._shed(transaction, row, size - (columns["size"] - row.queue.size), effects, sparing=0)
+                transaction.save(row)
+            return effects
 
-    async def _expire(self, seconds: float) -> None:
-        """In one pass along the ids. An index on the age would be a new schema, which earlier releases refuse."""
-        expired = and_(callbacks.c.registered_at < NOW - seconds, _UNFINISHED)
-        batch = select(callbacks.c.id).where(expired).order_by(callbacks.c.id).limit(BATCH)
-        removed, after = 0, b""
-        while ids := (await self._database.execute(batch.where(callbacks.c.id > after))).scalars().all():
-            after = ids[-1]
-            removed += await self._prune(and_(callbacks.c.id.in_(ids), expired))  # unless registered again meanwhile
-        log_expired(removed)
+        self._depth = await self.depth()
+        await self._follow_the_clock()
+        for columns, size in await upkeep.queues_over(self._database, self._outbox_bytes):
+            self._apply(await self._change(columns["task"], partial(shed, columns, size)))
 
-    async def _prune(self, condition: ColumnElement[bool]) -> int:
-        statement = delete(callbacks).where(callbacks.c.id.in_(_UNLOCKED.where(condition)))
-        return (await self._database.execute(statement)).rowcount
+    async def _prune(self) -> None:
+        await upkeep.prune_failures(self._database, self._change, self._failure_seconds, self._failure_bytes)
+        await self._delete_all(upkeep.FINISHED, self._keep_seconds)
+        if self._expiry_seconds:
+            log_expired(await self._delete_all(upkeep.EXPIRED, self._expiry_seconds))
+
+    async def _delete_all(self, statement: str, age: float) -> int:
+        """The callbacks that it finds, but for those that change meanwhile."""
+
+        async def delete(columns: Any, transaction: Transaction) -> Effects | None:
+            row = transaction.find(columns["task"], [columns["id"]])
+            return await self._delete(transaction, [row]) if row and row.changed_at == columns["changed_at"] else None
+
+        deleted, before = 0, self._database.now() - age
+        while found := await self._database.fetch(statement, before):
+            changes = (self._change(columns["task"], partial(delete, columns)) for columns in found)
+            for effects in filter(None, await asyncio.gather(*changes)):
+                self._apply(effects)
+                deleted += 1
+        return deleted
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        try:
+            await chore()
+        except Outage:
+            pass  # it is logged, and the next round catches up
+        except Exception as error:
+            log_bug("looking after the callback store", error)
+        await asyncio.sleep(seconds)

@@ -9,8 +9,8 @@ from a2a.server.context import ServerCallContext
 
 from executor_client.a2a.sdk_0_3.callers import Call
 from executor_client.a2a.sdk_0_3.tasks import OwnedTasks, owner_digest
-from executor_client.registry import Caller
-from executor_client.report import logger
+from executor_client.core.registry import Caller
+from executor_client.core.report import logger
 
 Authorize = Callable[[ServerCallContext, str], Awaitable[bool]]
 

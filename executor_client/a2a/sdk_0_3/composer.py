@@ -1,4 +1,4 @@
-"""The next request when every event is a whole task in JSON: the latest, but never one past an end or an interruption.
+"""The next request when every event is a whole task in JSON: the latest.
 
 A task that is too large goes without its history, then its largest artifacts, then all but its state.
 
@@ -8,43 +8,39 @@ Invariant: a request depends on nothing but the events and the Receiver, so any 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
-from http import HTTPStatus
 
-from executor_client.delivery.composer import Composer, Parcel, Verdict
-from executor_client.delivery.events import Event, until_kept
-from executor_client.delivery.outbox import Contents, Receiver
-from executor_client.outcome import Outcome
-from executor_client.store import Callback
+from executor_client.core.callbacks import Callback
+from executor_client.core.outcome import Outcome
+from executor_client.delivery.composer import SDK_0_3, Composer, Request, unsent
+from executor_client.delivery.events import Event
+from executor_client.delivery.queue import Contents, Receiver
 
 
 @dataclass
 class WholeTasks(Composer):
     max_bytes: int
 
-    encoding = "a2a-sdk 0.3"
+    encoding = SDK_0_3
+    joins_events = True
 
     def wants_latest_only(self, callback: Callback) -> bool:
         return True
 
-    async def compose(
-        self, callback: Callback, events: Sequence[Event], receiver: Receiver, *, catching_up: bool
-    ) -> Parcel:
-        covered = until_kept(events)
-        contents, whole = Contents(tuple(event.id for event in covered)), covered[-1].body
-        if covered[-1].is_placeholder:
-            return Parcel(contents, None, receiver)
+    def compose(self, callback: Callback, events: Sequence[Event], receiver: Receiver, *, catching_up: bool) -> Request:
+        if not (whole := events[-1].body):
+            return unsent(events, receiver, Outcome.INTERNAL_ERROR)
         body = _cut(whole, min(self.max_bytes, receiver.body_bytes or self.max_bytes))
-        left_out = None if body == whole else Outcome.PAYLOAD_TOO_LARGE
         if len(body) > self.max_bytes:
-            return Parcel(contents, None, receiver, Outcome.PAYLOAD_TOO_LARGE)
-        return Parcel(contents, body, receiver, left_out)
-
-    def conclude(self, parcel: Parcel, category: StrEnum, status: int | None) -> Verdict:
-        body = parcel.body or b""
-        if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE and len(_cut(body, 0)) < len(body):
-            return Verdict(parcel.receiver._replace(body_bytes=len(body) // 2), send_differently=True)
-        return Verdict(parcel.receiver)
+            return unsent(events, receiver, Outcome.PAYLOAD_TOO_LARGE)
+        can_shrink = any(b'"%s":' % name in body for name in (b"history", b"artifacts", b"metadata", b"message"))
+        return Request(
+            Contents(tuple(event.position for event in events)),
+            body,
+            receiver,
+            receiver,
+            if_too_large=receiver._replace(body_bytes=len(body) // 2) if can_shrink else None,
+            left_out=None if body == whole else Outcome.PAYLOAD_TOO_LARGE,
+        )
 
 
 def _cut(body: bytes, wanted_bytes: int) -> bytes:

@@ -21,10 +21,11 @@ from a2a.utils.errors import ServerError
 from executor_client.a2a.sdk_0_3.callers import current_call
 from executor_client.a2a.sdk_0_3.sender import Sender
 from executor_client.a2a.sdk_0_3.tasks import OwnedTasks
-from executor_client.a2a.wiring import NOT_RUNNING, wiring_mistake
-from executor_client.outcome import Outcome
-from executor_client.registry import Caller, Registry
-from executor_client.store import Callback, StoreUnavailable
+from executor_client.a2a.wiring import misuse, wiring_mistake
+from executor_client.core.callbacks import Callback, StoreUnavailable
+from executor_client.core.outcome import Outcome
+from executor_client.core.registry import Caller, TryAgain
+from executor_client.engine import Engine
 from netpolicy.core.verdict import CallbackRejected
 
 _UNKNOWN_CALLER = (
@@ -35,10 +36,9 @@ _UNKNOWN_CALLER = (
 
 @dataclass(repr=False, eq=False)
 class Configs(PushNotificationConfigStore):
-    _registry: Registry
+    _engine: Engine
     _tasks: OwnedTasks
     _sender: Sender
-    is_open: bool = False
 
     async def set_info(self, task_id: str, notification_config: PushNotificationConfig) -> None:
         if mistake := wiring_mistake():
@@ -46,7 +46,7 @@ class Configs(PushNotificationConfigStore):
         config = notification_config
         authentication = config.authentication or PushNotificationAuthenticationInfo(schemes=[])
         with self._as_the_caller(task_id) as caller:
-            callback = await self._registry.put(
+            callback = await self._engine.registry.put(
                 caller,
                 task_id,
                 config.id or task_id,
@@ -58,36 +58,37 @@ class Configs(PushNotificationConfigStore):
             )
         config.id = callback.key.config_id  # the handler answers with this very object
         stored = await self._tasks.read(task_id, caller.context.context)
-        self._sender.on_registered(task_id, stored.task if stored else None)
+        self._sender.on_registered(task_id, stored.task if stored else None, None)
+        await self._engine.store.stored(task_id)
 
     async def get_info(self, task_id: str) -> list[PushNotificationConfig]:
         with self._as_the_caller(task_id) as caller:
-            return [_config(callback) for callback in await self._registry.list(caller, task_id)]
+            return [_config(callback) for callback in await self._engine.registry.list(caller, task_id)]
 
     async def delete_info(self, task_id: str, config_id: str | None = None) -> None:
         with self._as_the_caller(task_id) as caller:
             if config_id is not None:
-                return await self._registry.delete(caller, task_id, config_id)
-            for callback in await self._registry.list(caller, task_id):
-                await self._registry.delete(caller, task_id, callback.key.config_id)
+                return await self._engine.registry.delete(caller, task_id, config_id)
+            for callback in await self._engine.registry.list(caller, task_id):
+                await self._engine.registry.delete(caller, task_id, callback.key.config_id)
         return None
 
     @contextmanager
     def _as_the_caller(self, task_id: str) -> Iterator[Caller]:
         """Turns refusals into the protocol's errors."""
-        if not self.is_open:
-            raise ServerError(InternalError(message=NOT_RUNNING))
+        if rule := misuse(self._engine):
+            raise ServerError(InternalError(message=rule))
         if not (call := current_call(task_id)):
             raise ServerError(InternalError(message=_UNKNOWN_CALLER))
         try:
             yield Caller(self._tasks.name_of(call.context), context=call)
+        except (StoreUnavailable, TryAgain) as outage:
+            raise ServerError(InternalError(message=str(outage))) from None
         except CallbackRejected as refusal:
             if refusal.category is not Outcome.NOT_AUTHORIZED or call.is_creating:
                 raise ServerError(InvalidParamsError(message=f"Push notification config refused: {refusal}")) from None
             missing = TaskNotFoundError(message=f"Task {task_id} was specified but does not exist")
             raise ServerError(missing if call.is_message else TaskNotFoundError()) from None
-        except StoreUnavailable as outage:
-            raise ServerError(InternalError(message=str(outage))) from None
 
 
 def _config(callback: Callback) -> PushNotificationConfig:

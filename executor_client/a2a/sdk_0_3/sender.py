@@ -4,146 +4,127 @@ This SDK pushes nothing for a cancellation, or once a streaming client has left,
 counts as a push, and whatever repeats the last one is dropped. A new state is published at once. Progress within a
 state is gathered for a moment first, because a model that streams saves the whole task for each word.
 
-A callback that no final event will remove is an orphan: its message got a reply and no task, or its task was already
-over. It is removed after a minute.
-
 Invariants: an event is the task's JSON, and needs nothing else to be delivered. Each end and each interruption is
-published once. At most IDLE_TASKS records are kept.
+published once.
 """
 
-import asyncio
-import json
-from collections import OrderedDict
-from collections.abc import Callable
-from contextvars import Context
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from a2a.server.tasks import PushNotificationSender
-from a2a.types import Task, TaskState, TaskStatus
+from a2a.types import Artifact, Message, Task, TaskState, TaskStatus
+from pydantic import BaseModel
 
 from executor_client.a2a.sdk_0_3.tasks import copy_of
-from executor_client.delivery.dispatcher import Dispatcher
+from executor_client.a2a.tracker import Record, State, Tracker
+from executor_client.core.report import logger
 from executor_client.delivery.events import Event, Kind, new_event_id
-from executor_client.limits import IDLE_TASKS
-from executor_client.report import log_bug
 
 _ENDS = (TaskState.completed, TaskState.canceled, TaskState.failed, TaskState.rejected)
 _INTERRUPTIONS = (TaskState.input_required, TaskState.auth_required)
 
 _GATHER_SECONDS = 0.1
-_ORPHAN_SECONDS = 60  # for a caller to read back a callback that will never be called
-_CREATION_SECONDS = 24 * 3600  # for a task to appear, if the end of its request was not seen
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class _Record:
-    id: str
-    state: TaskState | None = None
-    """None until the task is first seen."""
+class _Record(Record):
+    task_state: TaskState | None = None
     timestamp: str | None = None
     message_id: str | None = None
     body_hash: int | None = None
     gathered: Task | None = None
-    is_orphaned: bool = False
-    timer: asyncio.TimerHandle | None = None
 
 
-class Sender(PushNotificationSender):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self._records: OrderedDict[str, _Record] = OrderedDict()
+class Sender(Tracker[_Record], PushNotificationSender):
+    def __init__(self) -> None:
+        super().__init__(_Record)
+
+    async def on_saved(self, task: Task) -> None:
+        if rule := self.engine.misuse():
+            logger.error("a task was saved where its receivers cannot be told: %s", rule)
+        else:
+            await self.send_notification(task)
 
     async def send_notification(self, task: Task) -> None:
-        record = self._record(task.id)
-        if record.state in _ENDS and (task.status.state == record.state or task.status.state not in _ENDS):
+        self.engine.now()
+        record, status = self._record(task.id), task.status
+        if record.state is State.ENDED and (status.state == record.task_state or status.state not in _ENDS):
             return
-        if _is_new(task.status, record):
-            _stop_timer(record)
-            record.state, record.timestamp = task.status.state, task.status.timestamp
-            record.message_id = task.status.message.message_id if task.status.message else None
-            record.gathered, record.is_orphaned = None, False
-            self._publish(record, copy_of(task), is_new_state=True)
+        if record.state is State.EXPECTED or _is_new(status, record):
+            record.task_state, record.timestamp, record.body_hash = status.state, status.timestamp, None
+            record.message_id = status.message.message_id if status.message else None
+            self._enter(record, State.ENDED if status.state in _ENDS else State.TOLD)
+            self._publish(record, copy_of(task), Kind.INTERRUPTION if status.state in _INTERRUPTIONS else Kind.TASK)
         else:
             record.gathered = copy_of(task)
-            if not record.timer:
-                _set_timer(record, _GATHER_SECONDS, self._on_timer)
-        await asyncio.sleep(0)  # lets deliveries run beside an executor that never yields
-        await self._dispatcher.wait_until_stored(task.id)
+            if record.state is not State.SAVED:
+                self._enter(record, State.SAVED, _GATHER_SECONDS)
+        await self.engine.stored(task.id)
 
-    def on_registered(self, task_id: str, task: Task | None) -> None:
-        """`task` was read after the callback was stored."""
-        record = self._record(task_id)
+    def _final_event(self, record: _Record, task: Task) -> Event | None:
+        if task.status.state not in _ENDS:
+            return None
+        record.task_state = task.status.state
+        return self._event(copy_of(task), Kind.TASK)
 
-        def on_request_over(request: asyncio.Task[object]) -> None:
-            if record.is_orphaned and not request.cancelled():  # or the executor runs on
-                _set_timer(record, _ORPHAN_SECONDS, self._on_timer)
+    def _announce(self, record: _Record) -> None:
+        if task := record.gathered:
+            self._enter(record, State.TOLD)
+            self._publish(record, task, Kind.TASK)
 
-        if task is None:
-            record.state, record.body_hash, record.is_orphaned = None, None, True
-            _set_timer(record, _CREATION_SECONDS, self._on_timer)
-            if request := asyncio.current_task():
-                request.add_done_callback(on_request_over, context=Context())
-        elif task.status.state in _ENDS:
-            record.gathered, record.is_orphaned = None, True
-            _set_timer(record, _ORPHAN_SECONDS, self._on_timer)
+    def _release(self, record: _Record) -> None:
+        record.gathered = None
 
-    def publish_gathered(self) -> None:
-        for record in [record for record in self._records.values() if record.gathered]:
-            self._on_timer(record)
-
-    def on_closing(self) -> None:
-        for record in [record for record in self._records.values() if record.timer]:
-            self._on_timer(record)
-
-    def _on_timer(self, record: _Record) -> None:
-        _stop_timer(record)
-        if record.gathered:
-            self._publish(record, record.gathered, is_new_state=False)
-        if record.is_orphaned:
-            self._dispatcher.end(record.id)
-        record.gathered, record.is_orphaned = None, False
-
-    def _publish(self, record: _Record, task: Task, *, is_new_state: bool) -> None:
-        kind = Kind.INTERRUPTION if is_new_state and task.status.state in _INTERRUPTIONS else Kind.TASK
-        event = Event(new_event_id(), kind, b"", 0, asyncio.get_running_loop().time(), task.status.state in _ENDS)
-        if self._dispatcher.passes_over(task.id, event):
+    def _publish(self, record: _Record, task: Task, kind: Kind) -> None:
+        """An interruption is always rendered, so that a later callback is not sent the push that repeats it."""
+        if kind is not Kind.INTERRUPTION and not self.engine.store.may_have_callbacks(task.id):
             return
-        body = _body(task)
-        if is_new_state or hash(body) != record.body_hash:
-            record.body_hash = hash(body)
-            self._dispatcher.publish(task.id, event._replace(body=body, size=len(body)))
+        event = self._event(task, kind)
+        if hash(event.body) != record.body_hash:
+            record.body_hash = hash(event.body)
+            self.engine.publish(task.id, event)
 
-    def _record(self, task_id: str) -> _Record:
-        record = self._records.get(task_id) or self._records.setdefault(task_id, _Record(task_id))
-        self._records.move_to_end(task_id)
-        if len(self._records) > IDLE_TASKS:
-            self._on_timer(self._records.popitem(last=False)[1])
-        return record
+    def _event(self, task: Task, kind: Kind) -> Event:
+        if (body := _json(task)) is None:
+            self._report_left_out(task.id)
+            body = _json(_without_bad_parts(task)) or _json(_state_alone(task)) or b""
+        return Event(new_event_id(), kind, body, len(body), self.engine.now(), task.status.state in _ENDS)
 
 
 def _is_new(status: TaskStatus, record: _Record) -> bool:
     """A task may ask twice in a row. The SDK takes the question out of the status when the answer comes."""
-    if status.state != record.state:
+    if status.state != record.task_state:
         return True
     asks_another = status.message is not None and status.message.message_id != record.message_id
     return status.state in _INTERRUPTIONS and (asks_another or status.timestamp != record.timestamp)
 
 
-def _body(task: Task) -> bytes:
+def _json(model: BaseModel) -> bytes | None:
+    """None if it holds something that JSON cannot say."""
     try:
-        return task.model_dump_json(by_alias=True, exclude_none=True).encode()
-    except ValueError as error:  # it holds something that JSON cannot say, so only its state is told
-        log_bug("rendering a task", error)
-        status = {"state": task.status.state.value}
-        return json.dumps({"kind": "task", "id": task.id, "contextId": task.context_id, "status": status}).encode()
+        return model.model_dump_json(by_alias=True, exclude_none=True).encode()
+    except ValueError:
+        return None
 
 
-def _set_timer(record: _Record, seconds: float, on_timer: Callable[[_Record], None]) -> None:
-    _stop_timer(record)
-    record.timer = asyncio.get_running_loop().call_later(seconds, on_timer, record, context=Context())
+def _without_bad_parts(whole: Task) -> Task:
+    task = copy_of(whole)
+    task.history = task.history and [message.model_copy() for message in task.history]
+    task.status.message = task.status.message and task.status.message.model_copy()
+    for holder in _holders(task):
+        if not isinstance(holder, Task):
+            holder.parts = [part for part in holder.parts if _json(part)]
+        if holder.metadata and not _json(Artifact(artifact_id="", parts=[], metadata=holder.metadata)):
+            holder.metadata = None
+    return task
 
 
-def _stop_timer(record: _Record) -> None:
-    if record.timer:
-        record.timer.cancel()
-    record.timer = None
+def _holders(task: Task) -> Iterator[Task | Artifact | Message]:
+    yield task
+    yield from (*(task.artifacts or ()), *(task.history or ()))
+    if task.status.message:
+        yield task.status.message
+
+
+def _state_alone(task: Task) -> Task:
+    return Task(id=task.id, context_id=task.context_id, status=TaskStatus(state=task.status.state))

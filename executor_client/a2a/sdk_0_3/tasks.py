@@ -20,7 +20,8 @@ from a2a.server.tasks import TaskStore
 from a2a.types import Task
 
 from executor_client.a2a.sdk_0_3.callers import Call, creating_call, note
-from executor_client.limits import IDLE_TASKS
+from executor_client.a2a.wrapping import replace_method
+from executor_client.core.limits import IDLE_TASKS
 
 OwnerResolver = Callable[[ServerCallContext], str]
 
@@ -49,7 +50,8 @@ class OwnedTasks:
     def of(cls, store: Any, name_of: OwnerResolver) -> "OwnedTasks":
         if not isinstance(tasks := getattr(store.save, "__self__", None), cls):
             tasks = cls(store, name_of)
-            store.save, store.get = tasks.save, tasks.get
+            replace_method(store, "save", tasks.save)
+            replace_method(store, "get", tasks.get)
         return tasks
 
     @contextmanager

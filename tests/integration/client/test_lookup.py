@@ -8,7 +8,7 @@ import dns.rrset
 import pytest
 
 from executor_client import CallbackRejected, Outcome
-from executor_client.transport import lookup, resolv_conf
+from executor_client.core.transport import lookup, resolv_conf
 from netpolicy import Category
 from tests.integration.client.lab import (
     DNS,

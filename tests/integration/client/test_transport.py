@@ -9,8 +9,7 @@ import httpx
 import pytest
 
 from executor_client import Outcome
-from executor_client.transport import pool
-from netpolicy.core.verdict import parse_url
+from executor_client.core.transport import pool
 from tests.integration.client.lab import (
     CLOSED,
     HOOKS,
@@ -58,7 +57,7 @@ async def test_ordinary_urls_work(lab, url, host, target):
 
 async def test_a_given_header_replaces_the_default_one(lab):
     async with lab.client(None) as client:
-        await client._engine._transport.post(parse_url(URL), [(b"content-TYPE", b"application/a2a+json")], b"{}")
+        await client._engine._transport.post(URL, [(b"content-TYPE", b"application/a2a+json")], b"{}")
     [request] = lab.receiver.requests
     assert request.headers["content-type"] == "application/a2a+json"
     assert request.headers["user-agent"] == "a2a-callback-guard"
@@ -67,7 +66,7 @@ async def test_a_given_header_replaces_the_default_one(lab):
 async def test_a_cancelled_attempt_closes_its_connection(lab):
     lab.receiver.reply = replying(b"")
     async with lab.client() as client:
-        attempt = asyncio.create_task(client._engine._transport.post(parse_url(URL), [], b"{}"))
+        attempt = asyncio.create_task(client._engine._transport.post(URL, [], b"{}"))
         await until(lambda: lab.receiver.requests)
         attempt.cancel()
         await until(lambda: not lab.receiver._open)

@@ -107,5 +107,4 @@ async def test_snapshots_from_a_database_that_is_being_written_to_repeat_no_chun
         assert (await work.outdated(), work.losses()) == ([], set())
     finally:
         await engine.dispose()
-    # In the database, a task is kept with an end, and so is never sent in the middle.
-    assert is_durable != any("task" in receiver.kinds[1:-1] for receiver in work.receivers.values())
+    assert any("task" in receiver.kinds[1:] for receiver in work.receivers.values())

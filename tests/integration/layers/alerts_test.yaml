@@ -24,6 +24,9 @@ tests:
       - {series: 'a2a_callback_outcomes_total{namespace="new", stage="delivery", category="tls_failed"}', values: _x12 1+0x8}
       - {series: 'a2a_callback_outcomes_total{namespace="good", stage="delivery", category="timeout"}', values: 3+0x20}
       - {series: 'a2a_callback_outcomes_total{namespace="good", stage="retry", category="timeout"}', values: 0+5x20}
+      - {series: 'a2a_callback_outcomes_total{namespace="new", stage="delivery", category="shutdown", last="true"}', values: _x12 1+0x8}
+      - {series: 'a2a_callback_outcomes_total{namespace="good", stage="delivery", category="overflow", last="false"}', values: 0+5x20}
+      - {series: 'a2a_callback_outcomes_total{namespace="good", stage="delivery", category="delivered", last="true"}', values: 0+5x20}
     promql_expr_test:
       - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
         eval_time: 15m
@@ -35,6 +38,7 @@ tests:
           - {labels: '{alertname="MostConnectionsFail", namespace="bad"}', value: 1}
           - {labels: '{alertname="DeliveriesUsedUpTheirAttempts", namespace="bad"}', value: 1}
           - {labels: '{alertname="DeliveriesUsedUpTheirAttempts", namespace="new"}', value: 1}
+          - {labels: '{alertname="TaskEndNotDelivered", namespace="new"}', value: 1}
 
   # With no pod left, Prometheus has no target at all.
   - interval: 1m

@@ -10,8 +10,8 @@ import dns.message
 import dns.query
 import pytest
 
-from executor_client.outcome import AttemptFailed
-from executor_client.transport.lookup import Resolver
+from executor_client.core.outcome import AttemptFailed
+from executor_client.core.transport.lookup import Resolver
 from netpolicy import Policy
 from netpolicy.core import ports
 from netpolicy.denials.advice import Adviser
@@ -35,7 +35,7 @@ SETTINGS = {"partners": [{"host": "hooks.partner.example"}, {"host": "*.attacker
 POLICY = Policy.parse(SETTINGS)
 RELEASED_LOOKUP = """
 import asyncio, sys
-from executor_client.transport.lookup import Resolver
+from executor_client.core.transport.lookup import Resolver
 from netpolicy import Policy
 async def main():
     for host in sys.argv[2:]:

@@ -63,5 +63,5 @@ def test_the_page_is_well_formed_and_has_what_the_alerts_and_the_manual_name(gat
 
 
 def test_the_alerts_fire_when_they_should():
-    assert "6 rules found" in promtool("check", "rules", ALERTS)
+    assert "7 rules found" in promtool("check", "rules", ALERTS)
     assert "SUCCESS" in promtool("test", "rules", Path(__file__).with_name("alerts_test.yaml"))

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections import Counter
 
-from executor_client.headers import DELIVERY_ID
+from executor_client.core.headers import DELIVERY_ID
 
 
 class Replica:

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import json
+import os
 import re
 import subprocess
 import sys
@@ -20,17 +21,22 @@ from sqlalchemy import update
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from executor_client.sql import SqlStore
-from executor_client.sql.schema import callbacks
 from tests.integration.sql.conftest import HOST, NAMESERVER
-from tests.integration.sql.in_process import Replicas
-from tests.integration.sql.outbox_contract import command
 from tests.lab import authority
 from tests.lab.manual import blocks, text
 from tests.unit.client.store_contract import LIMIT, callback
-from tests.unit.sql.sql_contract import NEW, OLD, sql, until
+from tests.unit.client.world import World
+from tests.unit.sql.sql_contract import NEW, OLD, callbacks, sql, until
 
 PAGE = "docs/replicas.md"
 SETTING_UP, ROTATING = blocks(PAGE, "python")
+
+
+async def command(url, *arguments):
+    env = os.environ | {"CALLBACK_DATABASE_URL": url, "CALLBACK_KEYS": OLD}
+    words = [sys.executable, "-m", "executor_client.sql", *arguments]
+    done = await asyncio.to_thread(subprocess.run, words, env=env, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
 
 
 class AsksOnce(AgentExecutor):
@@ -119,19 +125,29 @@ async def test_expiring_callbacks(url):
 
 
 async def test_resending_the_ends_that_were_missed(url):
-    async with Replicas(url) as world:
+    async with World(url) as world:
         await world.register(client := await world.start())
         world.status = 401
         await client.send("task", b"progress")
         await client.send("task", b"end", final=True)
         await client.flush()
-        [shown], [source] = blocks("docs/outbox.md", "json"), blocks("docs/outbox.md", "python")
+        [heard, shown], [source] = blocks("docs/outbox.md", "json"), blocks("docs/outbox.md", "python")
+        code, printed, _ = await command(url, "status", "--task", "task")
+        assert (code, [*json.loads(printed)], len(json.loads(printed)["failures"])) == (0, [*json.loads(heard)], 2)
+        assert "example.com" not in printed
         _, listed, _ = await command(url, "list", "--task", "task")
         assert [[*json.loads(line)] for line in listed.splitlines()] == [[*json.loads(shown)]] * 2
         world.status = 204
         await eval(compile(source, "outbox.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {"store": client.store})
         await client.flush()
         assert world.bodies() == [b"end"]
-        assert await command(url, "resend", "--all") == (0, "1 queued again\n", "")
+        code, printed, errors = await command(
+            url, "resend", json.loads(listed.splitlines()[0])["delivery_id"], "nonesuch"
+        )
+        assert (code, printed, errors.startswith("'nonesuch' is not among the failures")) == (
+            1,
+            "1 queued again\n",
+            True,
+        )
         await client.flush()
         assert world.bodies() == [b"end", b"progress"]

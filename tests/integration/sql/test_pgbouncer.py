@@ -7,9 +7,9 @@ import pytest
 
 from executor_client.sql import SqlStore
 from executor_client.store import StoreUnavailable
-from tests.integration.sql.in_process import Replicas
 from tests.lab.pgbouncer import pooled, running_pgbouncer
-from tests.unit.client.store_contract import LIMIT, callback
+from tests.unit.client.store_contract import LIMIT, callback, finish
+from tests.unit.client.world import World
 from tests.unit.sql.sql_contract import OLD, SqlContract
 
 
@@ -24,7 +24,7 @@ class TestPgBouncer(SqlContract):
             mine = callback(task)
             assert await store.put(mine, LIMIT)
             assert (await other.get(mine.key), await store.list(task)) == (mine, [mine])
-            await other.finish(task)
+            await finish(other, task)
             assert await store.get(mine.key) == callback(task, finished=True)
 
         await asyncio.gather(*map(life, map(str, range(100))))
@@ -40,7 +40,7 @@ class TestPgBouncer(SqlContract):
 
 async def test_replicas_deliver_in_order_through_it(postgres, url):
     with running_pgbouncer(postgres):
-        async with Replicas(pooled(postgres, url)) as world:
+        async with World(pooled(postgres, url)) as world:
             replicas = [await world.start(), await world.start()]
             await world.register(replicas[0])
             for number in range(50):

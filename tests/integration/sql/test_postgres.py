@@ -1,17 +1,50 @@
 """The store on a real PostgreSQL: its contract, the URLs that people write, and outages."""
 
 import asyncio
+import subprocess
+import sys
 from urllib.parse import quote
 
 import pytest
 
-from executor_client.sql import SqlStore, database, engine
+from executor_client.sql import SqlStore, StoreMisconfigured, database, drivers
 from executor_client.sql.sealing import task_digest
 from executor_client.store import StoreUnavailable
 from tests.lab import authority
 from tests.lab.postgres import PASSWORD
 from tests.unit.client.store_contract import LIMIT, callback
-from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract, log_everything, until, whole
+from tests.unit.client.world import World
+from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract, log_everything, whole
+
+FORKING = """
+import asyncio, os, sys, httpx
+from executor_client import CallbackClient, Caller
+from executor_client.sql import SqlStore
+from executor_client.testing import FakeInternet
+
+async def anyone(caller, task_id):
+    return True
+
+def respond(request):
+    os.write(1, request.content + b"\\n")
+    return httpx.Response(204)
+
+network = FakeInternet({"hooks.example.com": ["93.184.216.34"]}, respond)
+client = CallbackClient(anyone, store=SqlStore(sys.argv[1], keys=sys.argv[2]), network=network)
+
+async def work(worker):
+    async with client:
+        await client.registry.put(Caller("alice"), "task", "config", "https://hooks.example.com/")
+        for number in range(30):
+            await client.send("task", b"%d.%02d" % (worker, number))
+        while await client.flush():
+            await asyncio.sleep(0.05)
+
+child = os.fork()
+asyncio.run(work(bool(child)))
+if child:
+    os.wait()
+"""
 
 
 class TestPostgres(SqlContract):
@@ -26,13 +59,58 @@ class TestPostgres(SqlContract):
         ("postgresql", f"sslmode=verify-full&sslrootcert={authority.certificate()}", "t"),
         ("postgresql+asyncpg", "ssl=require", "t"),
         ("postgresql+psycopg", "sslmode=require", "t"),
+        ("postgresql", "ssl=true&keepalives=1&keepalives_idle=30&gssencmode=disable&channel_binding=prefer", "t"),
+        ("postgresql", "sslmode=require&channel_binding=require", "t"),
+        ("postgresql", "sslrootcert=system", "t"),
     ],
 )
-async def test_a_url_as_people_write_it(postgres, url, scheme, options, encrypted):
+async def test_a_url_as_people_write_it(postgres, url, monkeypatch, scheme, options, encrypted):
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.certificate()))
     async with SqlStore(f"{url.replace('postgresql', scheme)}?{options}&application_name=ours", keys=OLD) as store:
         assert await store.put(callback(), LIMIT)
         ours = "SELECT DISTINCT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'ours'"
         assert postgres.psql(ours) == encrypted
+
+
+async def test_a_host_among_the_options_replaces_the_other(postgres, url):
+    async with SqlStore(url.replace(postgres.address, "10.20.0.99") + f"?host={postgres.address}", keys=OLD) as store:
+        assert await store.put(callback(), LIMIT)
+
+
+async def test_sessions_that_were_read_only_for_a_while_are_left_behind(postgres, url):
+    name = url.rpartition("/")[2]
+    async with SqlStore(url, keys=OLD) as store:
+        postgres.psql(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+        postgres.psql(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'")
+        assert await asyncio.gather(*(store.list("task") for _ in range(8))) == [[]] * 8
+        with pytest.raises(StoreUnavailable):
+            await store.put(callback(), LIMIT)
+        await asyncio.gather(*(store.list("task") for _ in range(8)))  # so that every connection is a reader's
+        postgres.psql(f"ALTER DATABASE {name} RESET default_transaction_read_only")
+        assert await store.put(callback(), LIMIT)
+
+
+async def test_a_large_event_on_a_slow_link_is_stored_and_holds_up_no_other(url, monkeypatch):
+    async def slow_link(connection, statement, *values):
+        await asyncio.sleep(sum(len(each) for each in values if isinstance(each, bytes)) / 1e6)
+        return await fetch(connection, statement, *values)
+
+    fetch = drivers._Postgresql.fetch
+    async with World(url) as world:
+        await world.register(client := await world.start())
+        await world.register(client, "other")
+        monkeypatch.setattr(drivers._Postgresql, "fetch", slow_link)
+        monkeypatch.setattr(database, "DEADLINE", 1)
+        client.publish("task", bytes(1_500_000))
+        await asyncio.sleep(0.1)
+        await client.send("other", b"small")
+        await client.flush()
+    assert ([*map(len, world.bodies())], world.outcomes("retry")) == ([5, 1_500_000], [])
+
+
+async def test_workers_that_were_forked_from_one_import_lose_nothing(url):
+    printed = await asyncio.to_thread(subprocess.check_output, [sys.executable, "-c", FORKING, url, OLD], text=True)
+    assert sorted(printed.split()) == [f"{worker}.{number:02}" for worker in range(2) for number in range(30)]
 
 
 async def test_a_role_with_an_odd_password_and_no_right_to_migrate(postgres, url):
@@ -52,12 +130,16 @@ async def test_a_role_with_an_odd_password_and_no_right_to_migrate(postgres, url
         ("?", "?sslmode=maybe", "`sslmode` parameter must be one of"),
         ("?", "?sslmod=require", 'unrecognized configuration parameter "sslmod"'),
         ("?", "?sslmode=verify-full&sslrootcert=/etc/ssl/certs/ca-certificates.crt", "certificate verify failed"),
+        ("?", "?sslrootcert=system", "certificate verify failed"),
+        ("?", "?channel_binding=require", "certificate verify failed"),
         ("?", "?sslmode=verify-full&sslrootcert=/missing.crt", "No such file"),
     ],
 )
 async def test_a_mistake_in_the_url_is_named_without_the_password(url, caplog, old, new, cause):
     log_everything(caplog)
-    with pytest.raises(StoreUnavailable, match=f"cannot open the callback store: .*{cause}") as failure:
+    may_pass = "password" in cause or "refused" in cause
+    error = StoreUnavailable if may_pass else StoreMisconfigured
+    with pytest.raises(error, match=f"cannot open the callback store: .*{cause}") as failure:
         await SqlStore(f"{url}?".replace(old, new), keys=OLD).__aenter__()
     assert PASSWORD not in whole(failure.value) + caplog.text
 
@@ -74,20 +156,17 @@ async def test_an_outage_fails_every_call_clearly_and_ends_without_a_restart(
     log_everything(caplog)
     secret = callback(**SECRETS)
 
-    async def no_connection_is_held():
-        return not store._database._calls and store._database._engine.pool.checkedout() == 0
-
     async with SqlStore(url, keys=OLD) as store:
-        await asyncio.gather(*(store.put(secret, LIMIT) for _ in range(engine.CONNECTIONS)))
+        await asyncio.gather(*(store.put(secret, LIMIT) for _ in range(database.CONNECTIONS)))
         with getattr(postgres, outage)(), monkeypatch.context() as patch:
             patch.setattr(database, "DEADLINE", 1)
             for _ in ("on the pool's connections", "on new ones"):
-                calls = [store.put(secret, LIMIT), store.delete(callback("gone").key), store.finish("gone")]
+                calls = [store.put(secret, LIMIT), store.delete(callback("gone").key), store.erase("gone")]
                 calls += [each for _ in range(3) for each in (store.get(secret.key), store.list("task"))]
                 failures = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 30)
                 assert {str(each) for each in failures} == {"the callback store is unavailable; try again"}
                 assert all(isinstance(each, StoreUnavailable) and not each.__context__ for each in failures)
-            await until(no_connection_is_held, 30)
+            assert store._database._connections._value >= database.CONNECTIONS - 3  # which its chores may hold
         assert await store.list("task") == [secret]
         assert await store.put(callback("next"), LIMIT)
     ours = [record.getMessage() for record in caplog.records if record.name == "executor_client.sql"]
@@ -101,7 +180,7 @@ async def test_an_outage_fails_every_call_clearly_and_ends_without_a_restart(
 async def test_a_registration_survives_the_databases_crash_and_the_next_call_works(postgres, url):
     async with SqlStore(url, keys=OLD) as store:
         for next_call in (lambda: store.list("task"), lambda: store.put(callback("next"), LIMIT)):
-            await asyncio.gather(*(store.put(callback(), LIMIT) for _ in range(engine.CONNECTIONS)))
+            await asyncio.gather(*(store.put(callback(), LIMIT) for _ in range(database.CONNECTIONS)))
             with postgres.stopped(crash=True):
                 pass
             assert await next_call()
@@ -123,14 +202,16 @@ async def test_a_replica_that_stalls_inside_a_registration_loses_its_lock(url, m
     async with SqlStore(url, keys=OLD) as stalled, SqlStore(url, keys=OLD) as healthy:
         locked, resume, runs = asyncio.Event(), asyncio.Event(), []
 
-        async def stall(connection):
-            runs.append(connection)
+        async def stall(transaction):
+            runs.append(transaction)
             locked.set()
             await resume.wait()
 
         with monkeypatch.context() as patch:
             patch.setattr(database, "DEADLINE", 0.5)
-            holder = asyncio.create_task(stalled._database.exclusively(task_digest("task"), stall, patience=100))
+            holder = asyncio.create_task(
+                stalled._change(task_digest("task"), stall, 10**8)
+            )  # which lengthens its deadline
             await locked.wait()
         assert await healthy.put(callback(), LIMIT)
         resume.set()

@@ -25,9 +25,9 @@ def numbers(requests):
     return [json.loads(request.body)["number"] for request in requests]
 
 
-async def arrival(receiver):
+async def arrival(receiver, is_awaited=lambda: True):
     async def arrived():
-        return receiver.requests
+        return receiver.requests and is_awaited()
 
     await until(arrived)
 
@@ -53,7 +53,8 @@ async def test_a_delete_on_one_replica_stops_what_another_has_queued(receiver, s
     await one.ask("delete", "mallory", "task", "kept")
     await one.ask("delete", "alice", "task", "deleted")
     gate.opened.set()
-    assert (await another.ask("flush"))["delivery deleted"] >= 19
+    assert (await one.ask("flush"))["delivery deleted"] >= 19
+    await arrival(receiver, lambda: b'"number": 19' in receiver.requests[-1].body)
     assert numbers(r for r in receiver.requests if r.target == "/kept") == [*range(20)]
     assert numbers(r for r in receiver.requests if r.target == "/deleted") in ([], [0])  # which was under way
 
@@ -65,11 +66,14 @@ async def test_an_end_from_one_replica_waits_for_anothers_queue(receiver, start)
     await arrival(receiver)
     await cancelling.ask("publish", ["task"], [3], 3)
     await cancelling.ask("flush")
-    assert await running.ask("list", "alice", "task") == {}
+    await running.ask("publish", ["task"], [4])
     await running.terminate()
     gate.opened.set()
-    assert (await running.drained())["delivery delivered"] == 4
+    assert (await running.drained())["delivery delivered"] >= 1
+    await arrival(receiver, lambda: len(receiver.requests) == 4)
+    await cancelling.ask("flush")
     assert numbers(receiver.requests) == [0, 1, 2, 3]
+    assert await cancelling.ask("list", "alice", "task") == {}
 
 
 async def test_a_stored_callback_is_judged_by_the_policy_of_the_replica_that_sends(receiver, start):

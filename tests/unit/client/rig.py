@@ -24,13 +24,13 @@ class FlakyStore(MemoryStore):
     def __getattribute__(self, name):
         method = super().__getattribute__(name)
 
-        async def call(*arguments):
+        async def call(*arguments, **keywords):
             await asyncio.sleep(0)
             if self.down:
                 raise StoreUnavailable
-            return await method(*arguments)
+            return await method(*arguments, **keywords)
 
-        return call if name in ("put", "get", "list", "delete", "finish") else method
+        return call if name in ("put", "get", "list", "delete", "lease", "begin", "settle") else method
 
 
 async def anyone(caller, task_id):
@@ -52,6 +52,11 @@ class Rig(CallbackClient):
     async def register(self, task_id="task", config_id="config", host=HOST, caller=ALICE, **fields):
         self.internet.dns.setdefault(host, [PUBLIC])
         return await self.registry.put(caller, task_id, config_id, f"https://{host}/{task_id}", **fields)
+
+    async def settle(self):
+        """Until every event has had all of its attempts."""
+        while await self.flush():  # noqa: ASYNC110
+            await asyncio.sleep(10)
 
     def bodies(self, host=HOST):
         return [request.content for request in self.internet.requests if request.url.host == host]

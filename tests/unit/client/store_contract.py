@@ -1,10 +1,16 @@
-"""What every CallbackStore must do. Subclass StoreContract and supply a `store` fixture: empty, and entered."""
+"""What every CallbackStore must do. Subasync def finish(store, task_id):
+    store.append(task_id, silent_end(asyncio.get_running_loop().time()))
+    await store.stored(task_id)
+
+
+class StoreContract and supply a `store` fixture: empty, and entered."""
 
 import asyncio
 from dataclasses import replace
 
 import pytest
 
+from executor_client.delivery.events import silent_end
 from executor_client.store import Callback, Key
 
 LIMIT = 16
@@ -12,6 +18,11 @@ LIMIT = 16
 
 def callback(task_id="task", config_id="config", owner="alice", instance="", **fields):
     return Callback(Key(task_id, config_id, owner, instance), **{"url": "https://hooks.example.com/a2a", **fields})
+
+
+async def finish(store, task_id):
+    store.append(task_id, silent_end(asyncio.get_running_loop().time()))
+    await store.stored(task_id)
 
 
 class StoreContract:
@@ -31,7 +42,7 @@ class StoreContract:
 
     async def test_what_is_not_there_is_no_error(self, store):
         await store.delete(callback().key)
-        await store.finish("task")
+        await finish(store, "task")
         assert await store.get(callback().key) is None
         assert not await store.list("task")
 
@@ -73,8 +84,8 @@ class StoreContract:
         ended, running = {callback(), callback(owner="bob")}, callback("other")
         for each in (*ended, running):
             await store.put(each, LIMIT)
-        await store.finish("task")
-        await store.finish("task")
+        await finish(store, "task")
+        await finish(store, "task")
         assert set(await store.list("task")) in (set(), {replace(each, finished=True) for each in ended})
         assert await store.get(callback().key) in (None, callback(finished=True))
         assert await store.get(running.key) == running

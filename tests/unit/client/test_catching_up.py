@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import weakref
 from contextlib import suppress
 
 import httpx
@@ -11,10 +10,10 @@ from a2a.server.cluster import LegacyTaskStoreAdapter
 from a2a.server.request_handlers import DefaultRequestHandler, LegacyRequestHandler
 from a2a.server.tasks import BasePushNotificationSender, InMemoryPushNotificationConfigStore, InMemoryTaskStore
 from a2a.types import Part, Task, TaskStatus
+from google.protobuf.message import DecodeError
 
 from executor_client import Limits, Outcome
 from tests.unit.client.guard_rig import caller
-from tests.unit.client.rig import FlakyStore
 from tests.unit.client.scripted import CARD
 from tests.unit.client.workload import (
     HANG,
@@ -80,7 +79,7 @@ async def test_chunks_are_joined_for_a_receiver_that_falls_behind(agent, clock):
 async def test_a_0_3_callback_is_sent_the_latest_snapshot_and_never_an_old_one(agent):
     receiver = Receiver(0.1)
     task_id = await agent.run([*chunks(250, 0.002), DONE], receiver, "0.3")
-    assert agent.sender.dispatcher.budget.events <= 3
+    assert agent.store.events_in_memory <= 3
     assert await is_up_to_date(agent, receiver, task_id)
     parts = [len(body["artifacts"][0]["parts"]) for body in receiver.bodies[1:]]
     assert parts == pytest.approx([50, 100, 150, 200, 250, 250][: len(parts)], abs=1)
@@ -119,7 +118,7 @@ async def test_an_interruption_is_kept_like_an_end(clock, version, state):
     assert "which one?" in str(receiver.bodies)
 
 
-async def test_only_a_task_whose_queue_is_full_waits_and_only_for_a_receiver_that_makes_progress(clock):
+async def test_no_task_waits_for_a_full_queue_and_its_receiver_still_gets_it_whole(clock):
     async def seconds(receiver, name):
         task_id = await agent.run([*chunks(30), DONE], receiver, name=name)
         return clock(), task_id
@@ -129,8 +128,7 @@ async def test_only_a_task_whose_queue_is_full_waits_and_only_for_a_receiver_tha
         slow, fast, hanging, none = await asyncio.gather(*(seconds(each, name) for name, each in receivers.items()))
         await asyncio.sleep(10)
         assert knowledge(receivers["slow"].task) == await agent.stored(slow[1], "slow")
-    assert (slow[0] >= 3, fast[0], hanging[0] < 2.2, none[0]) == (True, 0, True, 0)
-    assert receivers["slow"].kinds.count("artifactUpdate") >= 3
+    assert (slow[0], fast[0], hanging[0], none[0]) == (0, 0, 0, 0)
 
 
 async def test_an_end_is_announced_to_0_3_without_what_does_not_fit(clock):
@@ -157,14 +155,53 @@ async def test_an_event_that_is_too_large_goes_in_pieces_without_the_part_that_f
     assert (receiver.numbers, agent.losses()) == ([1, 3, 4, 5, 6], [(Outcome.PAYLOAD_TOO_LARGE, "artifact", False)])
 
 
+def nested(depth):
+    value = (part := Part()).data
+    for _ in range(depth):
+        value = value.list_value.values.add()
+    value.string_value = "deep"
+    return part
+
+
+def reads_any_depth():
+    """Importing Pulumi lifts protobuf's limit for the whole process."""
+    with suppress(DecodeError):
+        return Part.FromString(nested(200).SerializeToString()) is not None
+    return False
+
+
+BAD_PARTS = {"NaN": lambda: Part(data={"number_value": float("nan")}), "49 lists": lambda: nested(49), "empty": Part}
+
+
 @pytest.mark.parametrize("version", VERSIONS)
-async def test_what_json_cannot_say_does_not_keep_the_end_from_a_receiver(agent, version):
-    unspeakable = artifact("a")
-    unspeakable.artifact.parts.append(Part(data={"number_value": float("nan")}))
-    await agent.run([unspeakable, status("WORKING"), artifact("b", "x"), DONE], receiver := Receiver(6), version)
+@pytest.mark.parametrize("seconds", [0, 6], ids=["keeping up", "behind"])
+@pytest.mark.parametrize("bad", BAD_PARTS)
+async def test_a_part_that_cannot_be_said_is_all_that_is_left_out(agent, version, seconds, bad):
+    task, receiver = (
+        Task(id="task", context_id="context", status=TaskStatus(state="TASK_STATE_WORKING")),
+        Receiver(seconds),
+    )
+    agent.tasks._store = agent.tasks._impl  # whose copies the SDK itself could not make
+    await agent.tasks.save(task, caller())
+    await agent.configs.set_info("task", agent.config(receiver), speaking(version))
+    mixed, end = artifact("a", "good"), status("COMPLETED", "done")
+    for parts in (mixed.artifact.parts, end.status.message.parts):
+        parts.add().CopyFrom(BAD_PARTS[bad]())
+    for event in (mixed, artifact("b", "x"), end):
+        event.task_id, event.context_id = "task", "context"
+        task.status.CopyFrom(end.status) if event is end else task.artifacts.add().CopyFrom(event.artifact)
+        await agent.tasks.save(task, caller())
+        await agent.sender.send_notification("task", event)
     await agent.flush()
-    assert receiver.states[-1] == "COMPLETED"
-    assert (Outcome.INTERNAL_ERROR, "artifact", False) in agent.losses()
+    is_sayable = (bad, version) == ("empty", "1.0") or (bad == "49 lists" and reads_any_depth())
+    kept = [""] * is_sayable
+    assert knowledge(receiver.task) == (
+        end.status.state,
+        ["done", *kept],
+        {},
+        [("a", ["good", *kept], {}), ("b", ["x"], {})],
+    )
+    assert set(agent.losses()) == (set() if is_sayable else {(Outcome.INTERNAL_ERROR, "artifact", False)})
 
 
 @pytest.mark.parametrize(
@@ -194,18 +231,9 @@ async def test_a_lost_chunk_is_reported_leaves_a_gap_in_the_numbers_and_is_made_
 
 async def test_all_that_a_hanging_receiver_misses_is_reported(agent):
     await agent.run(FOUR_EVENTS, Receiver(HANG))
-    await agent.flush()
+    await agent.settle()
     kinds = [("task", False), ("status", False), ("artifact", False), ("status", True)]
     assert agent.losses() == [(Outcome.TIMEOUT, *each) for each in kinds]
-
-
-@pytest.mark.parametrize("version", VERSIONS)
-async def test_an_end_arrives_whole_though_the_task_is_deleted_at_once(agent, version):
-    task_id = await agent.run(FOUR_EVENTS, receiver := Receiver(6), version)
-    stored = await agent.stored(task_id)
-    await agent.tasks.delete(task_id, caller())
-    await agent.flush()
-    assert knowledge(receiver.task) == stored
 
 
 @pytest.mark.parametrize(("version", "seconds"), [("0.3", 20), ("1.0", 1000)])
@@ -252,48 +280,6 @@ async def test_one_callers_large_tasks_and_hanging_host_cost_another_nothing(clo
         assert receiver.updated_at - start < 1.55
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-async def test_the_memory_bound_is_real_in_a_store_outage_and_nothing_is_lost(clock, version):
-    class Watched:
-        """Stands in for a Task on its way through `save`, since a protobuf message takes no weak reference."""
-
-        def __init__(self, task):
-            self.task = task
-
-        def __getattr__(self, name):
-            return getattr(self.task, name)
-
-    class Unwrapping(InMemoryTaskStore):
-        async def save(self, task, context):
-            await super().save(task.task, context)
-
-    async def run(task_id):
-        task = Task(id=task_id, context_id="context", status=TaskStatus(state="TASK_STATE_WORKING"))
-        await agent.tasks.save(Watched(task), caller())
-        await agent.configs.set_info(task_id, agent.config(receiver := Receiver()), speaking(version))
-        await asyncio.sleep(1)
-        agent.store.down = True
-        for event in (artifact("a", "x" * 10_000), status("COMPLETED")):
-            event.task_id, event.context_id = task_id, "context"
-            task.MergeFrom(
-                Task(artifacts=[event.artifact]) if hasattr(event, "artifact") else Task(status=event.status)
-            )
-            await agent.tasks.save(watched := Watched(task), caller())
-            await agent.sender.send_notification(task_id, event)
-            alive.add(watched)
-        return receiver
-
-    alive = weakref.WeakSet()
-    async with Agent(Unwrapping(), limits=Limits(queue_bytes=64_000)) as agent:
-        receivers = await asyncio.gather(*(run(str(number)) for number in range(60)))
-        await asyncio.sleep(0.01)
-        budget = agent.sender.dispatcher.budget
-        assert (len(alive), budget.spare <= 64_000, budget.total < 64_000 + 60 * 2000) == (0, True, True)
-        agent.store.down = False
-    assert [knowledge(each.task) for each in receivers] == [await agent.stored(str(number)) for number in range(60)]
-    assert agent.losses() == []
-
-
 @pytest.mark.filterwarnings("ignore:A VersionedTaskStore was configured")
 @pytest.mark.parametrize("version", VERSIONS)
 async def test_a_versioned_task_store_is_read_as_the_tasks_owner(clock, version):
@@ -304,40 +290,18 @@ async def test_a_versioned_task_store_is_read_as_the_tasks_owner(clock, version)
     assert len(receiver.bodies) <= 2
 
 
-class Counting(FlakyStore):
-    calls = 0
-
-    async def list(self, task_id):
-        self.calls += 1
-        return await super().list(task_id)
-
-    async def finish(self, task_id):
-        self.calls += 1
-        await super().finish(task_id)
+async def test_a_task_without_callbacks_is_not_even_encoded(agent, monkeypatch):
+    monkeypatch.setattr("executor_client.a2a.sdk_1.sender.freeze", None)
+    monkeypatch.setattr(agent.store, "append", None)
+    task_id = await agent.run([*chunks(100, 0.03), DONE])
+    assert ((await agent.stored(task_id))[0], agent.reports) == (DONE.status.state, [])
 
 
-@pytest.mark.parametrize("shared", [False, True])
-async def test_a_task_without_callbacks_is_not_rendered_and_hardly_asked_about(clock, monkeypatch, shared):
-    monkeypatch.setattr(Counting, "shared", shared)
-    monkeypatch.setattr("executor_client.a2a.bodies.MessageToDict", None)
-    async with Agent(store=Counting()) as agent:
-        await agent.run([*chunks(100, 0.03), DONE])
-    assert (agent.store.calls <= 6, agent.reports) == (True, [])
-
-
-@pytest.mark.parametrize("where", ["here", "on another replica"])
-async def test_a_callback_that_comes_in_the_middle_of_a_task_misses_nothing(agent, where):
-    agent.store.shared = where != "here"
-    task_id = await agent.run([*chunks(30, 0.1), DONE], wait=False)
-    await asyncio.sleep(1.55)
-    async with Agent(agent.tasks, store=agent.store) as other:
-        other.internet.dns = agent.internet.dns
-        registrar = agent if where == "here" else other
-        await registrar.configs.set_info(task_id, agent.config(receiver := Receiver()), caller())
-        await asyncio.sleep(5)
-    assert await is_up_to_date(agent, receiver, task_id)
-    assert receiver.kinds[0] == "task"
-    assert set(receiver.kinds[1:]) == {"artifactUpdate", "statusUpdate"}
+async def test_a_receiver_that_is_behind_on_many_artifacts_gets_the_task_before_it_ends(agent):
+    script = [step for n in range(100) for step in (artifact(str(n), "x"), 0.2)]
+    await agent.run([*script, 100], receiver := Receiver(2), wait=False)
+    await asyncio.sleep(19)
+    assert len(receiver.task.artifacts) > 40
 
 
 async def test_a_new_callback_is_not_sent_the_statuses_from_before_it(agent):

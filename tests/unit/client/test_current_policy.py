@@ -94,3 +94,17 @@ async def test_a_policy_that_was_passed_in_stays(file, internet):
         await asyncio.sleep(0.02)
         with pytest.raises(CallbackRejected, match="not_partner"):
             await client.registry.put(ALICE, "task", "old", f"https://{OLD}/")
+
+
+def test_a_file_that_is_being_rewritten_in_place_is_not_adopted(file, monkeypatch):
+    monkeypatch.setattr(current_policy, "POLL_SECONDS", 60)
+    current = current_policy.CurrentPolicy(None)
+    first = current()
+    with file.open("w", buffering=1) as writing:
+        writing.write("deny_cidrs: [45.33.0.0/16]\n")  # valid, and without its partners
+        current._reload(file)
+        assert current() is first
+        writing.write(f"partners: [{{host: {NEW}}}]\n")
+    for _ in range(2):
+        current._reload(file)
+    assert current() == Policy.load(file) != first

@@ -17,7 +17,7 @@ async def deliver(rig, *replies):
     await rig.register()
     rig.replies += replies
     rig.publish("task", b"{}")
-    await rig.flush()
+    await rig.settle()
     return rig.reports[-1]
 
 
@@ -26,7 +26,7 @@ async def test_events_arrive_in_order_across_retries(rig):
     rig.replies = [204, 503, 204, 500, 500]
     for body in NUMBERS:
         rig.publish("task", body)
-    await rig.flush()
+    await rig.settle()
     assert rig.bodies() == [b"0", b"1", b"1", b"2", b"2", *NUMBERS[2:]]
 
 
@@ -34,7 +34,7 @@ async def test_a_delivery_id_is_the_same_across_attempts_and_nowhere_else(rig):
     await deliver(rig, 503, 503)
     await rig.register(config_id="second")
     rig.publish("task", b"{}")
-    await rig.flush()
+    await rig.settle()
     ids = [request.headers["X-A2A-Delivery-Id"] for request in rig.internet.requests]
     assert (len(ids), len(set(ids[:3])), len(set(ids))) == (5, 1, 3)
 
@@ -45,7 +45,7 @@ async def test_each_callback_numbers_its_deliveries_so_that_a_loss_leaves_a_gap(
     await asyncio.sleep(3600)
     await rig.register(config_id="late", host="late.example")
     rig.publish("task", b"{}")
-    await rig.flush()
+    await rig.settle()
     assert (rig.numbers(), rig.numbers("late.example")) == ([1, 1, 2, 2, 2, 3], [1])
 
 
@@ -56,12 +56,12 @@ async def test_a_closed_client_refuses_to_be_entered_again(rig):
 
 
 @pytest.mark.parametrize("status", [408, 425, 429, 500, 503])
-async def test_there_are_three_attempts_within_ten_seconds(rig, status):
+async def test_there_are_three_attempts_that_span_ten_minutes(rig, status):
     report = await deliver(rig, *[status] * 9)
     assert (report.category, report.attempts, report.status) == (Outcome.RECEIVER_UNAVAILABLE, 3, status)
     first, second, third = rig.arrivals
-    assert 0.5 < second - first < third - second
-    assert third - first < 10
+    assert 36 <= second - first <= 40
+    assert 600 <= third - second <= 630
 
 
 async def test_backoff_is_jittered(rig):
@@ -96,9 +96,24 @@ async def test_a_redirect_is_neither_followed_nor_retried(rig, status):
     ],
     ids=range(11),
 )
-async def test_retry_after_is_heeded_within_bounds(rig, value, least, most):
-    await deliver(rig, httpx.Response(429, headers={"Retry-After": value}))
-    assert least <= round(rig.arrivals[1] - rig.arrivals[0], 3) <= most
+async def test_retry_after_is_heeded_within_bounds(clock, value, least, most):
+    async with Rig(clock, backoff_seconds=1.499) as rig:
+        await deliver(rig, httpx.Response(429, headers={"Retry-After": value}))
+    assert least - 0.001 <= round(rig.arrivals[1] - rig.arrivals[0], 3) <= most
+
+
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/Denver"])
+async def test_a_date_without_a_zone_is_in_utc(clock, zone):
+    soon = httpx.Response(503, headers={"Retry-After": time.asctime(time.gmtime(time.time() + 7))})
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TZ", {"Asia/Tokyo": "JST-9", "America/Denver": "MST7"}[zone])
+            time.tzset()
+            async with Rig(clock, backoff_seconds=0.1) as rig:
+                await deliver(rig, soon)
+    finally:
+        time.tzset()
+    assert 3 < rig.arrivals[1] - rig.arrivals[0] <= 7
 
 
 async def test_an_attempt_ends_after_15_seconds(rig):
@@ -112,7 +127,7 @@ async def test_a_failed_lookup_fails_the_attempt(rig):
     await deliver(rig)
     del rig.internet.dns[HOST]
     rig.publish("task", b"{}")
-    await rig.flush()
+    await rig.settle()
     assert (rig.reports[-1].category, rig.reports[-1].attempts, len(rig.arrivals)) == (Outcome.DNS_FAILED, 3, 1)
 
 
@@ -123,7 +138,7 @@ async def test_a_delete_stops_retries_and_what_is_queued(rig):
     rig.publish("task", b"2")
     await asyncio.sleep(0.1)
     await rig.store.delete((await rig.store.list("task"))[0].key)  # as another replica would
-    await rig.flush()
+    await rig.settle()
     assert (rig.bodies(), rig.outcomes()) == ([b"1"], [Outcome.DELETED] * 2)
 
 
@@ -135,7 +150,7 @@ async def test_a_delete_counts_while_a_delivery_waits_for_its_slot(clock):
             rig.publish(task_id, b"{}")
         await asyncio.sleep(1)
         await rig.registry.delete(ALICE, "task", "config")
-    assert (rig.bodies(), rig.outcomes()) == ([], [Outcome.DELIVERED, Outcome.DELETED])
+    assert (rig.bodies(), rig.outcomes()) == ([], [Outcome.DELETED, Outcome.DELIVERED])
 
 
 async def test_an_update_counts_from_the_next_attempt(rig):
@@ -144,7 +159,7 @@ async def test_an_update_counts_from_the_next_attempt(rig):
     rig.publish("task", b"{}")
     await asyncio.sleep(0.1)
     await rig.register(host="new.example", token="new")
-    await rig.flush()
+    await rig.settle()
     sent = [(request.url.host, request.headers["X-A2A-Notification-Token"]) for request in rig.internet.requests]
     assert sent == [(HOST, "old"), ("new.example", "new")]
 
@@ -156,8 +171,8 @@ async def test_callbacks_go_once_the_final_event_is_out(rig):
     rig.publish("task", b"1")
     rig.publish("task", b"2", final=True)
     await asyncio.sleep(7)
-    assert len(await rig.store.list("task")) == 2
-    await rig.flush()
+    assert [callback.key.config_id for callback in await rig.store.list("task")] == ["slow"]
+    await rig.settle()
     assert rig.bodies() == rig.bodies("slow.example") == [b"1", b"2"]
     assert not await rig.store.list("task")
 
@@ -165,7 +180,7 @@ async def test_callbacks_go_once_the_final_event_is_out(rig):
 async def test_a_task_can_end_without_an_event(rig):
     await rig.register()
     rig.end("task")
-    await rig.flush()
+    await rig.settle()
     assert (await rig.store.list("task"), rig.bodies()) == ((), [])
 
 
@@ -179,7 +194,7 @@ async def test_a_store_outage_loses_and_reorders_nothing(rig, outage_starts):
     for body in NUMBERS:
         rig.publish("task", body, final=body == NUMBERS[-1])
         await asyncio.sleep(0.1)
-    await rig.flush()
+    await rig.settle()
     assert rig.bodies() == NUMBERS
     assert set(rig.outcomes("retry")) == {Outcome.STORE_UNAVAILABLE}
     assert not await rig.store.list("task")
@@ -191,7 +206,7 @@ async def test_each_version_gets_its_own_body_rendered_once(rig):
         await rig.register(config_id=config_id, host=f"{config_id}.example", version=version)
     rig.publish("task", lambda version: asked.append(version) or version.encode())
     rig.publish("nobody listens", asked.append)
-    await rig.flush()
+    await rig.settle()
     assert [rig.bodies(f"{name}.example") for name in "abc"] == [[b"1.0"], [b"0.3"], [b"1.0"]]
     assert sorted(asked) == ["0.3", "1.0"]
 

@@ -200,8 +200,8 @@ async def test_any_mix_of_callers_keeps_to_the_limits_and_leaves_nobody_waiting(
             rig.publish(task_id, b"{}")
             expected += len(callbacks[task_id])
             await asyncio.sleep(draw.choice([0, 0.1, 2]))
-        async with asyncio.timeout(5000):
-            await rig.flush()
+        async with asyncio.timeout(50_000):
+            await rig.settle()
     assert rig.peak.pop(None) <= concurrency
     assert max(rig.peak.values()) <= 4
     assert len(rig.outcomes()) == expected

@@ -12,7 +12,7 @@ async def deliver(rig, respond):
     rig.internet.respond = respond
     await rig.register()
     rig.publish("task", b"{}")
-    await rig.flush()
+    await rig.settle()
     return rig.reports[-1].category, rig.reports[-1].attempts
 
 

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from executor_client import GuardedHttpClient, Limits, check_url, current_policy
-from executor_client.outcome import AttemptFailed, Outcome
+from executor_client.core.outcome import AttemptFailed, Outcome
 from executor_client.testing import FakeInternet
 from netpolicy import Policy
 from tests.unit.client.rig import HOST, PUBLIC, URL

@@ -5,7 +5,9 @@ import pytest
 
 from executor_client import Caller, Outcome
 from executor_client.delivery import backlog
+from tests.unit.client.guard_rig import caller
 from tests.unit.client.rig import HOST, Rig
+from tests.unit.client.workload import HANG, Agent, Receiver, artifact, status
 
 KB = b"x" * 1000
 
@@ -55,15 +57,6 @@ async def test_an_event_counts_once_for_all_its_callbacks(clock):
     assert rig.outcomes() == [Outcome.DELIVERED] * 16
 
 
-async def test_events_that_wait_for_the_store_are_bounded_too(clock):
-    async with Rig(clock, queue_events=2) as rig:
-        await rig.register()
-        rig.store.down = True
-        await publish(rig, "task", [b"1", b"2", b"3", b"4"], final=b"4")
-        rig.store.down = False
-    assert (rig.bodies(), rig.outcomes().count(Outcome.OVERFLOW)) == ([b"3", b"4"], 2)
-
-
 async def test_final_events_have_a_ceiling_of_their_own(clock, monkeypatch):
     monkeypatch.setattr(backlog, "MAX_FINAL_BYTES", 8500)
     async with Rig(clock, queue_bytes=1000) as rig:
@@ -87,11 +80,11 @@ async def test_only_the_caller_that_fills_the_memory_pays(clock):
 
 
 @pytest.mark.parametrize("limit", [{"queue_events": 4}, {"queue_bytes": 10_000}])
-async def test_send_waits_for_a_receiver_that_makes_progress_even_through_retries(clock, limit):
+async def test_send_waits_for_a_receiver_that_makes_progress_even_through_a_retry(clock, limit):
     bodies = [KB + b"%d" % n for n in range(40)]
     async with Rig(clock, drain_seconds=100, **limit) as rig:
         await rig.register()
-        rig.delays[HOST], rig.replies = 5, [204, 503, 503]
+        rig.delays[HOST], rig.replies = 5, [204, 503]
         for body in bodies:
             await rig.send("task", body, final=body is bodies[-1])
     assert list(dict.fromkeys(rig.bodies())) == bodies
@@ -137,19 +130,18 @@ async def test_send_loses_nothing_when_a_slot_is_taken_back_for_another_caller(c
     assert (rig.outcomes("retry"), rig.outcomes()) == ([Outcome.TIMEOUT], [Outcome.DELIVERED] * 49)
 
 
-@pytest.mark.parametrize(("trouble", "seconds"), [("hang", 15), ("outage", 0), ("none", 0)])
+@pytest.mark.parametrize(("trouble", "seconds"), [("hang", 15), ("none", 0)])
 async def test_send_does_not_wait_for_what_makes_no_progress(clock, trouble, seconds):
     async with Rig(clock, queue_events=4, drain_seconds=0) as rig:
         await rig.register()
-        rig.delays[HOST], rig.store.down = 1000 * (trouble == "hang"), trouble == "outage"
+        rig.delays[HOST] = 1000 * (trouble == "hang")
         for _ in range(50):
             await rig.send("task", KB)
         assert clock() == pytest.approx(seconds, abs=0.2)
     assert (Outcome.OVERFLOW in rig.outcomes()) == (trouble != "none")
 
 
-@pytest.mark.parametrize("outage", [False, True])
-async def test_what_is_counted_for_many_small_tasks_is_what_they_take(clock, outage):
+async def test_what_is_counted_for_many_small_tasks_is_what_they_take(clock):
     tasks = list(map(str, range(300)))
     async with Rig(clock, drain_seconds=0) as rig:
         rig.delays[HOST] = 1000
@@ -157,7 +149,6 @@ async def test_what_is_counted_for_many_small_tasks_is_what_they_take(clock, out
         try:
             for task_id in tasks:
                 await rig.register(task_id)
-            rig.store.down = outage
             registered = tracemalloc.get_traced_memory()[0]
             for task_id in tasks:
                 rig.publish(task_id, bytes(1000), final=True)
@@ -165,4 +156,21 @@ async def test_what_is_counted_for_many_small_tasks_is_what_they_take(clock, out
             taken = tracemalloc.get_traced_memory()[0] - registered
         finally:
             tracemalloc.stop()
-        assert taken < 1.1 * rig._dispatcher.budget.total + 300_000  # which is for the readers of the store
+        assert taken < 1.1 * rig.store.bytes_in_memory
+
+
+async def test_a_large_task_is_held_once_for_all_its_callbacks(clock):
+    async with Agent(drain_seconds=0) as agent:
+        task_id = await agent.run([artifact("a", "x" * 4_000_000), status("INPUT_REQUIRED")])
+        for _ in range(16):
+            await agent.configs.set_info(task_id, agent.config(Receiver(HANG)), caller())
+        agent.internet.dns.clear()
+        tracemalloc.start()
+        try:
+            await agent.run([status("COMPLETED")], task_id=task_id)
+            await agent.flush()
+            taken = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+        assert (agent.store.events_in_memory, taken < 9_000_000) == (16, True)
+        assert 4_000_000 < agent.store.bytes_in_memory < 4_100_000

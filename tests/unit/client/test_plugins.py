@@ -60,7 +60,8 @@ async def test_a_plugin_is_shown_the_very_event_that_is_sent_when_chunks_are_joi
 
 async def test_both_hooks_run_for_each_attempt_and_no_error_holds_the_url(clock):
     replies = iter([503, None, 404, None, None])
-    await run(plugin := Hooked(), Receiver(refuses=lambda request: next(replies)), [status("COMPLETED")])
+    script = [2, status("COMPLETED")]
+    await run(plugin := Hooked(), Receiver(refuses=lambda request: next(replies)), script)
     results = [(result.status_code, result.error and str(result.error)) for result in plugin.results]
     assert results == [(503, "receiver_unavailable"), (204, None), (404, "receiver_refused")]
 

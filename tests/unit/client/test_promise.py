@@ -99,4 +99,4 @@ async def test_every_receiver_ends_up_with_every_artifact_whole_and_the_last_sta
             assert not await agent.store.list(task_id)
         assert max(len(request.content) for request in agent.internet.requests) <= options["limits"].payload_bytes
         assert loses_events or agent.losses() == []
-        assert agent.sender.dispatcher.budget.total == 0
+        assert agent.store.bytes_in_memory == 0

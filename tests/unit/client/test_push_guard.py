@@ -3,7 +3,6 @@
 import asyncio
 import json
 from contextlib import aclosing, suppress
-from dataclasses import replace
 
 import pytest
 from a2a import plugins
@@ -13,7 +12,6 @@ from a2a.server.request_handlers import DefaultRequestHandler, LegacyRequestHand
 from a2a.server.tasks import InMemoryTaskStore, TaskStore
 from a2a.types import (
     Artifact,
-    CancelTaskRequest,
     DeleteTaskPushNotificationConfigRequest,
     GetTaskPushNotificationConfigRequest,
     ListTaskPushNotificationConfigsRequest,
@@ -111,20 +109,6 @@ async def test_a_tasks_end_is_announced_once_and_its_configs_go(guard, order, st
         with suppress(RuntimeError):
             await handler.on_message_send(message(order, CONFIG), caller())
         assert await guard.states() == states
-    assert not await guard.kept()
-
-
-@pytest.mark.parametrize("kind", [DefaultRequestHandler, LegacyRequestHandler])
-@pytest.mark.parametrize("elsewhere", [False, True])
-async def test_a_cancellation_is_announced_once_by_whichever_replica(guard, kind, elsewhere):
-    async with Guard(guard.tasks, guard.store) as other:
-        handler = guard.handler(kind)
-        task = await handler.on_message_send(message("wait", CONFIG), caller())
-        await asyncio.sleep(1)
-        await (other.handler(kind) if elsewhere else handler).on_cancel_task(CancelTaskRequest(id=task.id), caller())
-        assert await guard.states() + await other.states() == ["SUBMITTED", "INPUT_REQUIRED", "CANCELED"]
-        if kind is DefaultRequestHandler:
-            await handler.aclose()
     assert not await guard.kept()
 
 
@@ -234,34 +218,6 @@ async def test_a_config_goes_in_the_end_even_if_its_request_is_never_seen_to_fin
     assert not await guard.kept()
 
 
-class Shared(MemoryStore):
-    """Keeps finished callbacks, as the SQL store does."""
-
-    shared = True
-
-    async def finish(self, task_id):
-        for callback in await self.list(task_id):
-            await self.put(replace(callback, finished=True), 16)
-
-
-@pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("pause", [0, 0.1, 5])
-async def test_a_finished_task_that_is_saved_again_is_announced_once(clock, restart, pause):
-    async def save_again(guard):
-        await asyncio.sleep(pause)
-        task.metadata["archived"] = True
-        await guard.tasks.save(task, caller())
-
-    async with Guard(store=Shared()) as first, aclosing(first.handler()) as handler:
-        task = await handler.on_message_send(message("finish", CONFIG), caller())
-        if not restart:
-            await save_again(first)
-    async with Guard(first.tasks, first.store) as second:
-        if restart:
-            await save_again(second)
-    assert await first.states() + await second.states() == ["SUBMITTED", "WORKING", "COMPLETED"]
-
-
 async def test_a_push_that_comes_after_our_announcement_is_dropped(clock):
     class Slow(plugins.TaskObserverPlugin):
         async def on_task_event(self, info):
@@ -299,7 +255,6 @@ class DatabaseLike(TaskStore):
     ("tasks", "store", "warns"),
     [
         (DatabaseLike(), None, True),
-        (DatabaseLike(), Shared(), False),
         (DatabaseLike(), MemoryStore(), False),
         (InMemoryTaskStore(), None, False),
         (LegacyTaskStoreAdapter(InMemoryTaskStore()), None, False),

@@ -9,7 +9,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from executor_client import CallbackClient, CallbackRejected, Outcome, Report
-from executor_client.report import Reporter
+from executor_client.core.report import Reporter
 from netpolicy import Category
 from tests.unit.client.rig import HOST, URL, Rig, anyone
 
@@ -41,7 +41,9 @@ async def test_each_outcome_reaches_the_log_the_hook_and_the_counter(clock, capl
         caplog.messages[0] == "stage=registration category=private task='task' config='config' attempts=0 status=None"
     )
     counted = [(dict(point.attributes), point.value) for point in points(reader, "a2a.callback.outcomes")]
-    assert counted == [({"stage": report.stage, "category": report.category}, 1) for report in rig.reports]
+    assert counted == [
+        ({"stage": report.stage, "category": report.category, "last": "false"}, 1) for report in rig.reports
+    ]
 
 
 async def test_the_queues_depth_and_delay_are_exported(clock, monkeypatch):
@@ -66,10 +68,12 @@ async def test_a_loss_is_reported_with_its_kind_and_whether_it_was_the_last(rig,
     rig.replies = [503] * 6
     rig.publish("task", b"1")
     rig.publish("task", b"2", final=True)
-    await rig.flush()
+    await rig.settle()
     lost = [(report.kind, report.last) for report in rig.reports if report.stage == "delivery"]
     assert lost == [("opaque", False), ("opaque", True)]
-    assert caplog.messages[-1].endswith("attempts=3 status=503 kind=opaque last=True")
+    assert caplog.messages[-1].endswith(
+        f"attempts=3 status=503 delivery={rig.reports[-1].delivery_id} kind=opaque last=True"
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from executor_client.store import MemoryStore
-from tests.unit.client.store_contract import LIMIT, StoreContract, callback
+from tests.unit.client.store_contract import LIMIT, StoreContract, callback, finish
 
 
 class TestMemoryStore(StoreContract):
@@ -15,7 +15,7 @@ class TestMemoryStore(StoreContract):
 
     async def test_a_finished_task_leaves_nothing(self, store):
         await store.put(callback(), LIMIT)
-        await store.finish("task")
+        await finish(store, "task")
         assert not await store.list("task")
 
 
@@ -40,7 +40,7 @@ class TestExpiringMemoryStore(StoreContract):
     async def test_tasks_that_nobody_asks_about_leave_nothing(self, store, caplog):
         for number in range(100):
             await store.put(callback(str(number)), LIMIT)
-        await store.finish("0")
+        await finish(store, "0")
         await store.delete(callback("1").key)
         await asyncio.sleep(101)
         await store.list("another")

@@ -58,7 +58,7 @@ async def assert_refused_both_times(rig, category, url=URL, **fields):
 
     await rig.store.put(Callback(Key("task", "config"), url, **fields), 1)
     rig.publish("task", b"{}")
-    await rig.flush()
+    await rig.settle()
     assert (rig.outcomes(), rig.outcomes("retry"), rig.internet.requests) == ([category], [], [])
 
 
@@ -110,10 +110,10 @@ async def test_rebinding_is_caught_at_whichever_attempt_it_happens(rig):
     await rig.register()
     rig.internet.respond = fail_and_rebind
     rig.publish("task", b"1")
-    await rig.flush()
+    await rig.settle()
     rig.internet.dns[HOST] = [PUBLIC6]
     rig.publish("task", b"2")
-    await rig.flush()
+    await rig.settle()
     assert [request.extensions["address"] for request in rig.internet.requests] == [PUBLIC, PUBLIC6]
     assert rig.outcomes() == [Category.METADATA] * 2
 

@@ -179,6 +179,11 @@ class Agent(Guard):
         request.configuration.return_immediately = not wait
         return (await self.requests.on_message_send(request, speaking(version, name))).id
 
+    async def settle(self):
+        """Until every event has had all of its attempts."""
+        while await self.flush():  # noqa: ASYNC110
+            await asyncio.sleep(10)
+
     async def stored(self, task_id, name="alice"):
         return knowledge(await self.requests.on_get_task(GetTaskRequest(id=task_id), caller(name)))
 

@@ -12,7 +12,7 @@ import typer
 from pydantic import BaseModel
 
 from executor_client import CallbackClient, Caller
-from executor_client.registry import Registry
+from executor_client.core.registry import Registry
 from executor_client.testing import FakeInternet
 from netpolicy.cli.app import app
 from tests.lab import REPOSITORY
@@ -97,7 +97,7 @@ async def test_every_header_of_a_callback_is_listed():
 
     internet = FakeInternet({"hooks.example.com": ["93.184.216.34"]})
     async with CallbackClient(anyone, network=internet) as client:
-        secrets = {"token": "t", "scheme": "Bearer", "credentials": "c"}
+        secrets = {"token": "t", "scheme": "Bearer", "credentials": "c", "version": "1.0"}
         await client.registry.put(Caller("alice"), "task", "config", "https://hooks.example.com/", **secrets)
         await client.send("task", b"{}", final=True)
     [request] = internet.requests

@@ -7,8 +7,8 @@ import httpx
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from executor_client.headers import DELIVERY_ID, SEQUENCE
-from executor_client.signer import Attempt
+from executor_client.core.headers import DELIVERY_ID, SEQUENCE
+from executor_client.core.signer import Attempt
 from executor_client.signing import JwtSigner, Verifier
 from executor_client.store import Callback, Key
 

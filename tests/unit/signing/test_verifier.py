@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from jwt.utils import base64url_encode
 
 from executor_client import Outcome
-from executor_client.delivery.retry import outcome_of
-from executor_client.signing import Delivery, Rejected, SigningMisconfigured, Verifier, history, jwt_signer
+from executor_client.core.outcome import outcome_of
+from executor_client.signing import Delivery, JwtSigner, Rejected, SigningMisconfigured, Verifier, history, jwt_signer
 from tests.unit.signing.parties import (
     ALGORITHMS,
     BODY,
@@ -25,6 +25,7 @@ from tests.unit.signing.parties import (
     URL,
     Receiving,
     key,
+    pem,
     public_pem,
     signed,
     signer,
@@ -259,3 +260,21 @@ def test_bad_settings_are_named(wrong, reason):
 async def test_a_parsed_body_is_the_programmers_error():
     with pytest.raises(TypeError, match="bytes that arrived, not dict"):
         await Receiving().take(signed(), json.loads(BODY))
+
+
+@pytest.mark.parametrize("audience", ["hooks.example.com", lambda url: httpx.URL(url).host], ids=["text", "function"])
+async def test_an_audience_suits_both_pyjwt_and_the_verifier(audience):
+    def decoded(by):
+        return jwt.decode(signed(by)[HEADER], key().public_key(), ["ES256"], audience="hooks.example.com")
+
+    agent = JwtSigner(pem(key()), issuer=ISSUER, audience=audience)
+    assert decoded(agent)["aud"] == "hooks.example.com"
+    assert (await Receiving(agent).take(signed(agent))).id == "delivery"
+    with pytest.raises(jwt.MissingRequiredClaimError):
+        decoded(signer())
+
+
+async def test_an_issuer_that_ends_in_a_newline_is_trimmed():
+    agent = signer(issuer=f"{ISSUER}\n")
+    assert jwt.decode(signed(agent)[HEADER], key().public_key(), ["ES256"], issuer=ISSUER)["iss"] == ISSUER
+    assert (await Receiving(agent).take(signed(agent))).id == "delivery"

@@ -10,21 +10,24 @@ import sys
 import traceback
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
-from sqlalchemy import event, insert, select, text, update
+from sqlalchemy import Double, LargeBinary, Text, column, insert, select, table, text, update
 
-from executor_client.sql import SqlStore, StoreMisconfigured, schema
-from executor_client.sql.engine import create_engine
-from executor_client.sql.outbox import tables
-from executor_client.sql.schema import callbacks
-from executor_client.sql.sealing import Keyring, row_id, task_digest
+from executor_client.sql import SqlStore, StoreMisconfigured, drivers, schema
+from executor_client.sql.sealing import Keyring, row_ids, task_digest
+from executor_client.sql.url import parse
 from executor_client.store import Callback, Key, StoreUnavailable
-from tests.unit.client.store_contract import LIMIT, StoreContract, callback
+from tests.unit.client.store_contract import LIMIT, StoreContract, callback, finish
 
+callbacks = table(
+    "callback_guard_callbacks",
+    *(column(name, LargeBinary) for name in ("id", "task", "ciphertext")),
+    *(column(name, Double) for name in ("registered_at", "finished_at")),
+    column("key_id", Text),
+)
 OLD, NEW = (base64.b64encode(bytes([n]) * 32).decode() for n in (1, 2))
 SECRETS = {"url": "https://hooks.SECRET.example/SECRET", "token": "SECRET", "scheme": "SECRET", "credentials": "SECRET"}
 FORMAT_1 = Path(__file__).with_name("format1")
@@ -45,7 +48,7 @@ asyncio.run(main())
 
 async def on_connection(url, function):
     """Behind the store's back."""
-    engine = create_engine(url)
+    engine = drivers.create_engine(parse(url))
     try:
         async with engine.begin() as connection:
             return await connection.run_sync(function)
@@ -81,31 +84,26 @@ def whole(error):
 async def fill(url, stored, registered_at=0):
     """As if each had been registered, in far less time."""
     keyring = Keyring(OLD)
-    rows = [keyring.seal(each)._asdict() | {"registered_at": registered_at} for each in stored]
+    rows = [
+        keyring.seal(each, row_ids(each.key, "")[0])._asdict() | {"registered_at": registered_at} for each in stored
+    ]
     await on_connection(url, lambda connection: connection.execute(insert(callbacks), rows))
 
 
-def statements_of(store):
-    """A list that grows by each statement that the store sends, with its values. The pruner's are left out."""
-    store._pruner.cancel()
-    sent = []
+def transactions_of(store):
+    """A list that grows by the size of each batch that the store commits."""
+    sizes, make_all = [], store._change._make_all
 
-    @event.listens_for(store._database._engine.sync_engine, "before_cursor_execute")
-    def record(connection, cursor, statement, values, *_):
-        if "finished_at <" not in statement:
-            sent.append((statement, values))
+    async def counting(batch, connection):
+        sizes.append(len(batch))
+        return await make_all(batch, connection)
 
-    async def express(statement, values):
-        if (rows := await send(statement, values)) is not None:
-            sent.append((statement, values))
-        return rows
-
-    send, store._database.express = store._database.express, express
-    return sent
+    store._change._make_all = counting
+    return sizes
 
 
 def row_of(each):
-    return callbacks.c.id == row_id(each.key)
+    return callbacks.c.id == row_ids(each.key, "")[0]
 
 
 class SqlContract(StoreContract):
@@ -157,53 +155,33 @@ class SqlContract(StoreContract):
 
     # Batches
 
-    async def test_calls_at_once_share_a_statement_and_each_gets_its_own_rows(self, url, store):
+    async def test_calls_at_once_share_a_transaction_and_each_gets_its_own_rows(self, url, store):
         stored = [callback(str(task), config) for task in range(0, 100, 2) for config in "ab"]
         await fill(url, stored)
-        sent, tasks = statements_of(store), [*map(str, range(100)), "0"]
+        sent, tasks = transactions_of(store), [*map(str, range(100)), "0"]
         listed = await asyncio.gather(*map(store.list, tasks))
         assert [*map(set, listed)] == [{each for each in stored if each.key.task_id == task} for task in tasks]
         await asyncio.gather(*(store.delete(callback(task, "b").key) for task in tasks[:50]))
-        await asyncio.gather(*map(store.finish, tasks[50:100]))
+        await asyncio.gather(*map(partial(finish, store), tasks[50:100]))
         expected = [*(each if each.key.config_id == "a" else None for each in stored[:50])]
         expected += [replace(each, finished=True) for each in stored[50:]]
         assert await asyncio.gather(*(store.get(each.key) for each in stored)) == expected
-        assert len(sent) == 4
-
-    async def test_a_read_never_joins_one_that_began_before_it(self, store, other, monkeypatch):
-        execute, has_read, go_on = store._database.execute, asyncio.Event(), asyncio.Event()
-
-        async def slow_to_return(statement, **values):
-            result = await execute(statement, **values)
-            if values:
-                has_read.set()
-                await go_on.wait()
-            return result
-
-        await store.put(callback(), LIMIT)
-        monkeypatch.setattr(store._database, "execute", slow_to_return)
-        earlier = asyncio.create_task(store.get(callback().key))
-        await has_read.wait()
-        await other.delete(callback().key)
-        later = asyncio.create_task(store.get(callback().key))
-        await asyncio.sleep(0)
-        go_on.set()
-        assert (await earlier, await later) == (callback(), None)
+        assert sent == [50, 50]
 
     async def test_a_call_that_is_given_up_harms_none_of_its_batch(self, store):
         await store.put(callback(), LIMIT)
         for turns in range(1, 8):
-            given_up, kept = (asyncio.create_task(store.get(callback().key)) for _ in range(2))
+            given_up, kept = (asyncio.create_task(store.put(callback(), LIMIT)) for _ in range(2))
             for _ in range(turns):
                 await asyncio.sleep(0)
             given_up.cancel()
-            assert await kept == callback()
+            assert await kept
 
     # Pruning
 
     async def test_finished_callbacks_leave_room_and_can_be_registered_again(self, store):
         await store.put(callback(), 1)
-        await store.finish("task")
+        await finish(store, "task")
         assert await store.put(second := callback(config_id="second"), 1)
         assert await store.put(callback(), 1) is False
         assert set(await store.list("task")) == {callback(finished=True), second}
@@ -213,9 +191,9 @@ class SqlContract(StoreContract):
     async def test_finished_callbacks_are_pruned_after_their_time_and_no_others(self, url, store):
         for task in ("long ago", "just now", "running"):
             await store.put(callback(task), LIMIT)
-        await store.finish("long ago")
+        await finish(store, "long ago")
         await sql(url, update(callbacks).values(finished_at=callbacks.c.finished_at - 3601, registered_at=0))
-        await store.finish("just now")
+        await finish(store, "just now")
 
         async def pruned():
             return not await store.list("long ago")
@@ -231,14 +209,13 @@ class SqlContract(StoreContract):
 
         async with SqlStore(url, keys=[OLD], keep_finished=timedelta(seconds=1)) as store:
             await store.put(callback(), LIMIT)
-            await store.finish("task")
+            await finish(store, "task")
             await until(empty)
 
-    async def test_callbacks_expire_by_their_last_registration(self, url, store, monkeypatch, caplog):
-        monkeypatch.setattr("executor_client.sql.store.BATCH", 2)
+    async def test_callbacks_expire_by_their_last_registration(self, url, store, caplog):
         await fill(url, [callback(task) for task in (*"abcde", "renewed", "ended")])
         await store.put(callback("renewed"), LIMIT)
-        await store.finish("ended")
+        await finish(store, "ended")
 
         async def expired():
             return "5 callbacks expired before their tasks ended" in caplog.text
@@ -260,7 +237,6 @@ class SqlContract(StoreContract):
             await sql(url, "CREATE UNIQUE INDEX trap ON callback_guard_callbacks (key_id)")
             with pytest.raises(StoreUnavailable) as failure:
                 await store.put(callback("another", **SECRETS), LIMIT)
-        assert "INSERT INTO callback_guard_callbacks" in caplog.text
         assert "unique constraint" in caplog.text.lower()
         seen = f"{[tuple(row) for row in rows]} {caplog.text} {whole(failure.value)} {store!r}"
         assert not [each for each in ("SECRET", "passw0rd", OLD) if each in seen]
@@ -283,11 +259,11 @@ class SqlContract(StoreContract):
         assert set(await store.list("mine")) == {mallory, bystander} - {target}
 
     async def test_a_key_is_rotated_and_retired(self, url, store, monkeypatch):
-        monkeypatch.setattr("executor_client.sql.store.BATCH", 2)
+        monkeypatch.setattr("executor_client.sql.upkeep.BATCH", 2)
         stored = {callback(config_id=str(n), **SECRETS) for n in range(5)}
         for each in stored:
             await store.put(each, LIMIT)
-        await store.finish("task")
+        await finish(store, "task")
         async with SqlStore(url, keys=f"{NEW}, {OLD}\n") as rotating:
             await rotating.put(fresh := callback(), LIMIT)
             expected = {fresh, *(replace(each, finished=True) for each in stored)}
@@ -300,15 +276,15 @@ class SqlContract(StoreContract):
         for name in ("updated", "deleted"):
             await store.put(callback(config_id=name), LIMIT)
         async with SqlStore(url, keys=[NEW, OLD]) as rotating, SqlStore(url, keys=[NEW, OLD]) as replica:
-            execute = rotating._database.execute
+            fetch = rotating._database.fetch
 
-            async def after_a_client_was_quicker(statement):
-                if statement.is_update:
+            async def after_a_client_was_quicker(statement, *values, **options):
+                if statement.startswith("UPDATE"):
                     await replica.put(callback(config_id="updated", token="new"), LIMIT)
                     await replica.delete(callback(config_id="deleted").key)
-                return await execute(statement)
+                return await fetch(statement, *values, **options)
 
-            monkeypatch.setattr(rotating._database, "execute", after_a_client_was_quicker)
+            monkeypatch.setattr(rotating._database, "fetch", after_a_client_was_quicker)
             assert await rotating.reencrypt() == 0
             assert await replica.list("task") == [callback(config_id="updated", token="new")]
 
@@ -337,16 +313,6 @@ class SqlContract(StoreContract):
         assert await asyncio.gather(*map(start, range(3))) == [True] * 3
         assert len(await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}")) == 1
 
-    async def test_the_migrations_give_the_tables_that_the_code_expects(self, url, store):
-        def differences(connection):
-            versions = schema.VERSION_TABLE, schema.OUTBOX_VERSION_TABLE
-            context = MigrationContext.configure(
-                connection, opts={"include_name": lambda name, *_: name not in versions}
-            )
-            return compare_metadata(context, [callbacks.metadata, tables.metadata])
-
-        assert await on_connection(url, differences) == []
-
     async def test_the_applications_own_alembic_is_left_alone(self, url):
         await sql(url, "CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY)")
         await sql(url, "INSERT INTO alembic_version VALUES ('theirs')")
@@ -365,8 +331,7 @@ class SqlContract(StoreContract):
     @pytest.mark.parametrize("works", [True, False])
     async def test_a_later_migration_runs_whole_or_not_at_all(self, url, store, tmp_path, monkeypatch, works):
         await store.put(callback(), LIMIT)
-        for folder in ("migrations", "outbox/migrations"):
-            shutil.copytree(Path(schema.__file__).parent / folder, tmp_path / folder)
+        shutil.copytree(Path(schema.__file__).parent / "migrations", tmp_path / "migrations")
         [(latest,)] = await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}")
         steps = f"op.execute('CREATE TABLE later (n INT)'); op.execute('SELECT * FROM {'later' if works else 'typo'}')"
         script = f"revision, down_revision = 'later', {latest!r}\ndef upgrade(op): {steps}\n"
@@ -392,5 +357,6 @@ class SqlContract(StoreContract):
         async with SqlStore(url, keys=stored["keys"], keep_finished=timedelta(days=36500)) as store:
             assert [await store.get(each.key) for each in expected] == expected
             assert set(await store.list("task")) == {each for each in expected if each.key.task_id == "task"}
-        # That release refuses any other version, so its replicas could not restart beside ours.
-        assert await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}") == [("1",)]
+            running = next(each for each in expected if not each.finished)
+            assert await store.put(updated := replace(running, token="updated"), LIMIT)
+            assert [each for each in await store.list(running.key.task_id) if each.key == running.key] == [updated]

@@ -1,6 +1,7 @@
 """Bad settings are refused before anything connects, in words that quote none of them."""
 
 import base64
+import json
 import subprocess
 import sys
 from datetime import timedelta
@@ -9,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor_client.sql import SqlStore, StoreMisconfigured
-from executor_client.sql.sealing import Keyring, row_id
+from executor_client.delivery.queue import Contents, Delivery, Receiver
+from executor_client.sql import SqlStore, StoreMisconfigured, encoding
+from executor_client.sql.sealing import Keyring, row_ids
 from executor_client.store import Callback, Key
 from tests.unit.sql.sql_contract import NEW, OLD, whole
 
@@ -68,9 +70,9 @@ def test_a_bad_time_to_keep(argument, keep):
 @given(KEYS, KEYS, TEXT)
 def test_any_text_is_sealed_and_opened_in_a_row_of_its_own(key, another, text):
     callback = Callback(key, text, text, text, text, text)
-    assert Keyring([NEW, OLD]).open(Keyring(OLD).seal(callback)) == callback
-    assert Keyring(OLD).seal(callback).ciphertext != Keyring(OLD).seal(callback).ciphertext
-    assert (row_id(key) == row_id(another)) == (key == another)
+    assert Keyring([NEW, OLD]).open(Keyring(OLD).seal(callback, b"row")) == callback
+    assert Keyring(OLD).seal(callback, b"row").ciphertext != Keyring(OLD).seal(callback, b"row").ciphertext
+    assert (row_ids(key, text) == row_ids(another, text)) == (key == another)
 
 
 @pytest.mark.parametrize("missing", ["aiosqlite", "alembic", "asyncpg", "cryptography", "sqlalchemy"])
@@ -79,3 +81,20 @@ def test_a_missing_library_names_the_extra(missing):
     done = subprocess.run([sys.executable, "-c", script + "import executor_client.sql"], capture_output=True, text=True)
     assert done.stdout == "thin\n"
     assert "pip install '.[sql]'" in done.stderr
+
+
+def test_a_queue_as_it_is_stored_today_opens_whole():
+    """Never change this text: renaming or moving a field would keep stored queues from opening."""
+    stored = (
+        '{"last_position":9,"sequence":4,"revision":7,"registrations":2,"lease":"ab",'
+        '"delivery":["id",4,[[8,9],true,3],[6,9,3,false,100],true,2,true,true],"receiver":[6,9,3,false,100],'
+        '"urgent_through":9,"end_position":9,"delivered_through":5,"wants_task":true,"is_stuck":true,"is_gone":true,'
+        '"has_ended":true,"has_heard_end":true,"lingers":true,"signer":"cd","publishers":{"ef":1}}'
+    )
+    queue = encoding.read_queue({"queue": stored, "waiting": 2, "size": 1, "due_at": 1.0})
+    receiver = Receiver(gap=6, pieces_of=9, pieces_sent=3, takes_snapshots=False, body_bytes=100)
+    contents = Contents(positions=(8, 9), is_snapshot=True, piece=3)
+    assert queue.delivery == Delivery(
+        "id", 4, contents, receiver, True, attempts=2, is_under_way=True, is_restated=True
+    )
+    assert json.loads(encoding.write_queue(queue)).items() >= json.loads(stored).items()

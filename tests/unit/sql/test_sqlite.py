@@ -1,11 +1,16 @@
-import asyncio
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
 
 import pytest
 
-from executor_client.sql import SqlStore
+from executor_client.sql import SqlStore, StoreMisconfigured, drivers, statements
 from executor_client.store import StoreUnavailable
 from tests.unit.client.store_contract import LIMIT, callback
-from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract, on_connection, statements_of
+from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract
 
 EXPLAIN = "EXPLAIN QUERY PLAN "
 
@@ -27,7 +32,7 @@ async def test_a_relative_path_gives_a_file_without_secrets(tmp_path, monkeypatc
 
 
 async def test_a_missing_folder_is_named_as_the_cause(tmp_path):
-    with pytest.raises(StoreUnavailable, match="cannot open the callback store: unable to open database file"):
+    with pytest.raises(StoreMisconfigured, match="cannot open the callback store: its folder does not exist"):
         await SqlStore(f"sqlite:///{tmp_path}/missing/callbacks.db", keys=OLD).__aenter__()
 
 
@@ -38,18 +43,43 @@ async def test_a_file_of_another_kind_is_left_as_it_is(tmp_path):
     assert notes.read_text() == "some notes\n" * 100
 
 
-async def test_no_call_walks_the_rows_of_other_tasks(tmp_path):
-    async with SqlStore(url := f"sqlite:///{tmp_path}/callbacks.db", keys=OLD) as store:
-        sent = statements_of(store)
-        await store.put(callback(), LIMIT)
-        for call in (store.list, store.finish):
-            await asyncio.gather(*map(call, "abcdefghijklmnop"))
-        for call in (store.get, store.delete):
-            await asyncio.gather(*(call(callback(task).key) for task in "abcdefghijklmnop"))
+@pytest.mark.parametrize(
+    "name", [name for name, value in vars(statements).items() if "$1" in str(value) and name.isupper()]
+)
+async def test_no_statement_of_a_delivery_walks_the_rows_of_other_tasks(tmp_path, name):
+    async with SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD).without_pruning():
+        statement = re.sub(r"= ANY\((.*?)\)", r"IN (\1)", getattr(statements, name))
+    with closing(sqlite3.connect(tmp_path / "callbacks.db")) as outsider:
+        steps = [row[-1] for row in outsider.execute(EXPLAIN + re.sub(r"\$\d+", "1", statement))]
+    assert [step for step in steps if re.match(r"SCAN (callback_guard_\w+|[cefp])\b", step)] == []
 
-    def plans(connection):
-        return [row.detail for sql, values in sent for row in connection.exec_driver_sql(EXPLAIN + sql, values)]
 
-    steps = [step for step in await on_connection(url, plans) if "callback_guard_callbacks" in step]
-    assert len(steps) >= 8
-    assert [step for step in steps if not step.endswith(("(id=?)", "(task=?)"))] == []
+async def test_an_outside_reader_holds_up_no_registration(tmp_path):
+    async with SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD) as store:
+        with closing(sqlite3.connect(tmp_path / "callbacks.db")) as outsider:
+            outsider.execute("BEGIN")
+            outsider.execute("SELECT * FROM callback_guard_callbacks").fetchall()
+            assert await store.put(callback(), LIMIT)
+
+
+async def test_a_full_disk_says_what_to_do_and_ends_without_a_restart(tmp_path, monkeypatch, caplog):
+    async def begin_with_little_room(connection, *arguments):
+        await connection.fetch("PRAGMA max_page_count = 1")  # which leaves it the pages that it has
+        await begin(connection, *arguments)
+
+    begin, large = drivers._Sqlite.begin, callback(token="x" * 16_000)
+    async with SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD) as store:
+        with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
+            patch.setattr(drivers._Sqlite, "begin", begin_with_little_room)
+            await store.put(large, LIMIT)
+        assert "database or disk is full; free some space" in caplog.text
+        assert await store.put(large, LIMIT)
+
+
+def test_the_command_makes_no_file_for_a_mistyped_path(tmp_path):
+    env = os.environ | {"CALLBACK_DATABASE_URL": f"sqlite:///{tmp_path}/typo.db", "CALLBACK_KEYS": OLD}
+    done = subprocess.run(
+        [sys.executable, "-m", "executor_client.sql", "list"], env=env, capture_output=True, text=True
+    )
+    assert (done.returncode, [*tmp_path.iterdir()]) == (2, [])
+    assert "there is no callback store at this URL" in done.stderr

@@ -4,9 +4,9 @@ import asyncio
 import json
 
 import pytest
-from a2a.types import TaskIdParams, TaskQueryParams
+from a2a.types import DataPart, Part, TaskIdParams, TaskQueryParams, TaskState
 
-from executor_client.a2a.sdk_0_3 import sender
+from executor_client.a2a import tracker
 from executor_client.store import MemoryStore
 from tests.integration.client.lab import HOOKS, PRIVATE, replying, unguarded_post, until
 from tests.integration.frameworks.sdk_0_3.agent import Guard, caller, config, states
@@ -75,8 +75,8 @@ async def test_a_subscriber_that_saves_the_task_too_neither_repeats_the_end_nor_
         guard.executor.go_on.set()
         assert await subscribing
         await until(lambda: "completed" in states(lab.receiver.requests))
-        await guard.register(task, id="still mine")
-    assert states(lab.receiver.requests).count("completed") == 1
+        await guard.register(task, f"https://{HOOKS}/late", id="still mine")
+    assert states(each for each in lab.receiver.requests if each.target != "/late").count("completed") == 1
 
 
 async def test_a_name_that_turns_private_is_refused_at_delivery(lab):
@@ -130,6 +130,34 @@ async def test_a_task_that_json_cannot_say_still_has_its_end_sent(lab, value):
     assert (last_task(lab)["id"], last_task(lab)["status"]["state"]) == (task.id, "completed")
 
 
+@pytest.mark.parametrize("value", [b"\xff", "\ud800"], ids=["bytes", "surrogate"])
+async def test_a_part_that_json_cannot_say_is_all_that_is_left_out(lab, value):
+    async with Guard() as guard:
+        await guard.register(task := await guard.send("write 5,ask"))
+        task.artifacts[0].parts.append(Part(root=DataPart(data={"value": value})))
+        task.status.state = TaskState.completed
+        await guard.handler_options["push_sender"].send_notification(task)
+    assert last_task(lab)["artifacts"][0]["parts"] == [{"kind": "text", "text": "xxxxx"}]
+    assert (states(lab.receiver.requests), losses(guard)) == (["completed"], ["internal_error"])
+
+
+async def test_a_callback_that_comes_after_the_end_gets_the_final_task_once(lab):
+    async with Guard() as guard:
+        await guard.register(await guard.send("write 5,finish"))
+    assert (states(lab.receiver.requests), len(last_task(lab)["artifacts"])) == (["completed"], 1)
+    assert lab.receiver.requests[0].headers["a2a-version"] == "0.3"
+
+
+async def test_a_task_that_is_deleted_is_sent_no_more(lab):
+    lab.receiver.reply = replying(b"HTTP/1.1 503 No\r\nRetry-After: 9\r\nContent-Length: 0\r\n\r\n")
+    async with Guard() as guard:
+        await guard.register(task := await guard.send("ask"))
+        await guard.send("finish", task=task)
+        assert await guard.flush() == 1
+        await guard.tasks.delete(task.id, caller())
+        assert (await guard.status(task.id), losses(guard)) == ([], ["deleted"])
+
+
 async def test_a_signer_signs(lab):
     class Signer:
         def sign(self, attempt):
@@ -141,7 +169,7 @@ async def test_a_signer_signs(lab):
 
 
 async def test_a_callback_that_will_never_be_called_is_removed_and_no_other(lab, monkeypatch):
-    monkeypatch.setattr(sender, "_ORPHAN_SECONDS", 0)
+    monkeypatch.setattr(tracker, "ORPHAN_SECONDS", 0)
     async with Guard(store=(store := MemoryStore())) as guard:
         waiting = await guard.send("ask", config())
         await guard.send("reply", config())

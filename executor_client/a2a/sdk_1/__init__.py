@@ -1,0 +1,1 @@
+"""What differs for a2a-sdk 1.x. Start with `guard`."""

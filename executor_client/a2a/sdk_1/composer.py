@@ -1,0 +1,47 @@
+"""The composer that understands A2A events: it picks the callback's protocol, and runs plugins."""
+
+import asyncio
+import contextvars
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from a2a.utils.constants import PROTOCOL_VERSION_0_3
+
+from executor_client.a2a.sdk_1 import protocol_0_3
+from executor_client.a2a.sdk_1.plugins import PushHooks
+from executor_client.a2a.sdk_1.protocol_1_0 import NextRequest
+from executor_client.a2a.sdk_1.sender import Sender
+from executor_client.core.attempt import Reply
+from executor_client.core.callbacks import Callback
+from executor_client.core.headers import Headers
+from executor_client.delivery.composer import SDK_1, Composer, Post, Request
+from executor_client.delivery.events import Event
+from executor_client.delivery.queue import Receiver
+
+
+@dataclass(repr=False, eq=False)
+class A2AComposer(Composer):
+    _sender: Sender
+    _hooks: PushHooks
+    _max_bytes: int
+
+    encoding = SDK_1
+    joins_events = True
+
+    def wants_latest_only(self, callback: Callback) -> bool:
+        return callback.version == PROTOCOL_VERSION_0_3
+
+    def compose(self, callback: Callback, events: Sequence[Event], receiver: Receiver, *, catching_up: bool) -> Request:
+        if callback.version == PROTOCOL_VERSION_0_3:
+            return protocol_0_3.compose(events, receiver, self._max_bytes)
+        has_plugins = self._hooks.plugins.has_push_hooks
+        return NextRequest(events, receiver, self._max_bytes, has_plugins).compose(catching_up=catching_up)
+
+    async def send(self, callback: Callback, request: Request, headers: Headers, post: Post) -> Reply:
+        if not self._hooks.plugins.has_push_hooks:
+            return await post(headers, request.body or b"")
+        # As with the SDK's sender, plugins see the context variables of the task's request, such as its trace.
+        record = self._sender.find(callback.key.task_id)
+        variables = record.variables.copy() if record and record.variables else contextvars.Context()
+        sending = self._hooks.send(callback, request.shown, headers, request.body or b"", post)
+        return await asyncio.create_task(sending, context=variables)

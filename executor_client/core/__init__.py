@@ -1,0 +1,1 @@
+"""Every control on a callback. `registry` admits one, and `attempt` makes one request to it."""

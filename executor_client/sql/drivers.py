@@ -1,0 +1,202 @@
+"""One kind of connection to either database. Statements are written for PostgreSQL, and adapted here for SQLite.
+
+Invariant: behind a pooler such as PgBouncer no statement is named, since the next call may get another session.
+"""
+
+import asyncio
+import re
+import sqlite3
+import ssl
+import time
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, Protocol, TypeVar
+from urllib.parse import parse_qs, urlsplit
+
+import aiosqlite  # noqa: F401 - SQLAlchemy imports it too late to say which extra is missing
+import asyncpg  # type: ignore[import-untyped]
+from sqlalchemy import URL, NullPool
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from executor_client.sql.url import PostgresqlUrl, SqliteUrl
+
+T = TypeVar("T")
+Values = Sequence[object]
+Writes = Sequence[tuple[str, Sequence[Values]]]
+
+_BUSY_SECONDS = 4  # for which SQLite waits for another process's lock
+
+
+class Connection(Protocol):
+    """Each statement commits by itself, unless it follows `begin`."""
+
+    async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
+        """Rows, whose columns are found by name or by place. A list is the value for `= ANY($n)`."""
+
+    async def write(self, writes: Writes, *, commit: bool) -> None:
+        """Each statement, once for each of its rows."""
+
+    async def begin(self, locks: Collection[bytes], seconds: float, must_last: bool) -> None:
+        """No other transaction then runs under one of these digests. One that stalls for `seconds` is ended.
+
+        Only one that `must_last` waits for the disk as it commits. A `fetch` comes next.
+        """
+
+    async def clock(self) -> float:
+        """Unix time, on which all replicas agree."""
+
+    async def close(self) -> None:
+        """Without waiting for a server."""
+
+
+async def connect(url: SqliteUrl | PostgresqlUrl) -> Connection:
+    return await (_Sqlite.open(url) if isinstance(url, SqliteUrl) else _Postgresql.open(url))
+
+
+def create_engine(url: SqliteUrl | PostgresqlUrl) -> AsyncEngine:
+    """For Alembic. Each statement commits by itself, unless a transaction is asked for."""
+    if isinstance(url, SqliteUrl):
+        return create_async_engine(URL.create("sqlite+aiosqlite", database=str(url.path)), poolclass=NullPool)
+    unnamed = {
+        "statement_cache_size": 0,
+        "prepared_statement_cache_size": 0,
+        "prepared_statement_name_func": lambda: "",
+    }
+    return create_async_engine(
+        "postgresql+asyncpg://",
+        connect_args=_arguments(url) | unnamed,
+        isolation_level="AUTOCOMMIT",
+        poolclass=NullPool,
+    )
+
+
+def beginning(dialect: str, locks: Collection[bytes], seconds: float, must_last: bool = True) -> list[str]:
+    if dialect == "sqlite":
+        return [f"PRAGMA synchronous = {'FULL' if must_last else 'NORMAL'}", "BEGIN IMMEDIATE"]
+    # Sorted, so that two transactions cannot deadlock. Later statements must see what a lock's last holder wrote.
+    numbers = sorted({int.from_bytes(digest[:8], signed=True) for digest in locks})
+    stall = f"set_config('idle_in_transaction_session_timeout', '{seconds:g}s', true)"
+    taken = (f"pg_advisory_xact_lock({number})" for number in numbers)
+    hasty = [] if must_last else ["set_config('synchronous_commit', 'off', true)"]
+    return ["BEGIN ISOLATION LEVEL READ COMMITTED", f"SELECT {', '.join([stall, *hasty, *taken])}"]
+
+
+def _arguments(url: PostgresqlUrl) -> dict[str, Any]:
+    if not url.uses_system_roots:
+        return {"dsn": url.dsn}
+    context, options = ssl.create_default_context(), parse_qs(urlsplit(url.dsn).query)
+    if certificate := options.get("sslcert"):
+        context.load_cert_chain(certificate[0], options.get("sslkey", certificate)[0])
+    return {"dsn": url.dsn, "ssl": context}
+
+
+class _Postgresql:
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+
+    @classmethod
+    async def open(cls, url: PostgresqlUrl) -> "_Postgresql":
+        connection = await asyncpg.connect(**_arguments(url))
+        try:
+            # A pooler makes up the process id that it announces. The tables swing between empty and large, so a plan
+            # that is kept must not be the one for an empty table.
+            ours = f"pg_backend_pid() = {connection.get_server_pid()}"
+            if (
+                await connection.execute(f"SELECT set_config('enable_seqscan', 'off', false) WHERE {ours}")
+                == "SELECT 1"
+            ):
+                await connection.execute("SET jit = off; SET plan_cache_mode = force_generic_plan")
+                return cls(connection)
+        except BaseException:
+            connection.terminate()
+            raise
+        connection.terminate()
+        return cls(await asyncpg.connect(**_arguments(url), statement_cache_size=0))
+
+    async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
+        rows: Sequence[Any] = await self._connection.fetch(statement, *values)
+        return rows
+
+    async def write(self, writes: Writes, *, commit: bool) -> None:
+        for statement, rows in writes:
+            await self._connection.executemany(statement, rows)
+        if commit:
+            await self._connection.execute("COMMIT")
+
+    async def begin(self, locks: Collection[bytes], seconds: float, must_last: bool) -> None:
+        await self._connection.execute(";".join(beginning("postgresql", locks, seconds, must_last)))
+
+    async def clock(self) -> float:
+        return float(await self._connection.fetchval("SELECT extract(epoch FROM clock_timestamp())"))
+
+    async def close(self) -> None:
+        self._connection.terminate()
+
+
+class _Sqlite:
+    """In a thread of its own. Going there costs more than a statement, so each call does all that it can."""
+
+    _connection: sqlite3.Connection
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "callback store")
+        self._beginning: list[str] = []
+
+    @classmethod
+    async def open(cls, url: SqliteUrl) -> "_Sqlite":
+        def open_file() -> None:
+            self._connection = sqlite3.connect(url.path, timeout=_BUSY_SECONDS, isolation_level=None)
+            self._connection.row_factory = sqlite3.Row
+            with suppress(sqlite3.OperationalError):  # another process is setting it, or the next connection will
+                self._connection.execute("PRAGMA journal_mode = WAL")  # so that no reader holds up a write
+
+        self = cls()
+        await self._in_thread(open_file)
+        return self
+
+    async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
+        def fetch() -> Sequence[Any]:
+            while self._beginning:
+                self._connection.execute(self._beginning.pop(0))
+            return self._connection.execute(adapted, flat).fetchall()
+
+        adapted = _for_sqlite(statement, tuple(len(value) if isinstance(value, list) else None for value in values))
+        flat = [each for value in values for each in (value if isinstance(value, list) else [value])]
+        return await self._in_thread(fetch)
+
+    async def write(self, writes: Writes, *, commit: bool) -> None:
+        def write() -> None:
+            for statement, rows in writes:
+                self._connection.executemany(_for_sqlite(statement, (None,) * len(rows[0])), rows)
+            if commit:
+                self._connection.commit()
+
+        await self._in_thread(write)
+
+    async def begin(self, locks: Collection[bytes], seconds: float, must_last: bool) -> None:
+        self._beginning = beginning("sqlite", locks, seconds, must_last)
+
+    async def clock(self) -> float:
+        return time.time()
+
+    async def close(self) -> None:
+        await self._in_thread(self._connection.close)
+        self._thread.shutdown(wait=False)
+
+    def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+
+@lru_cache(maxsize=512)
+def _for_sqlite(statement: str, lengths: tuple[int | None, ...]) -> str:
+    """SQLite has no arrays, so each item of a list is a value of its own."""
+
+    def marks(found: re.Match[str]) -> str:
+        index = int(found[1] or found[2]) - 1
+        first = 1 + sum(1 if length is None else length for length in lengths[:index])
+        length = lengths[index]
+        return f"?{first}" if length is None else f"IN ({', '.join(f'?{first + n}' for n in range(length))})"
+
+    return re.sub(r"= ANY\(\$(\d+)\)|\$(\d+)", marks, statement)

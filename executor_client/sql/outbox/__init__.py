@@ -1,1 +1,0 @@
-"""The events that callbacks are owed, in the database. Start with `outbox`."""

@@ -1,0 +1,1 @@
+from tests.unit.client.conftest import clock  # noqa: F401
