@@ -1,8 +1,10 @@
-"""Run the benchmarks that are named, or all of them."""
+"""Run the benchmarks that are named, as arguments or in BENCH, or all of them."""
 
 import argparse
+import os
 import sys
 
+from benchmarks.client import client
 from benchmarks.gateway import new_connections, open_streams
 from benchmarks.isolation import hanging_hosts, hostile_replies, slow_receiver
 from benchmarks.outbox import stored_backlog, stored_bursts
@@ -17,6 +19,7 @@ from tests.lab.sealed import is_sealed
 BENCHMARKS = {
     each.__name__: each
     for each in (
+        client,
         steady_load,
         no_callback,
         old_protocol,
@@ -39,7 +42,7 @@ BENCHMARKS = {
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.lab python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-    names = parser.parse_args().names or BENCHMARKS
+    names = parser.parse_args().names or os.environ.get("BENCH", "").split() or BENCHMARKS
     if unknown := [name for name in names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
     if not is_sealed():

@@ -53,7 +53,7 @@ async def task_seconds(make, samples):
             await handlers[path].on_message_send(request, ServerCallContext())
             times[path].append(time.perf_counter() - start)
             await asyncio.sleep(0.03)
-    return map(median, times.values())
+    return [median(each) for each in times.values()]
 
 
 def slow_receiver(policy):
@@ -63,7 +63,7 @@ def slow_receiver(policy):
         print(f"{name:16}{fast * 1000:8.1f} ms{slow * 1000:9.1f} ms{slow / fast:8.2f} x")
 
 
-async def healthy_latencies():
+async def healthy_latencies(samples=1000):
     """From publishing to the receiver's answer, for long enough to see the hanging attempts time out and return."""
     delivered, latencies = asyncio.Queue(), []
 
@@ -79,7 +79,7 @@ async def healthy_latencies():
             await client.registry.put(CALLER, name, "", f"https://{name}.{DOMAIN}/hang")
             for _ in range(10):
                 client.publish(name, b"{}")
-        for _ in range(1000):
+        for _ in range(samples):
             await asyncio.sleep(0.02)
             start = time.perf_counter()
             client.publish("healthy", bytes(1024))

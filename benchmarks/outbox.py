@@ -11,11 +11,12 @@ from statistics import median
 
 from benchmarks import contenders
 from benchmarks.isolation import CALLER, anyone
-from benchmarks.servers import DOMAIN
+from benchmarks.servers import DOMAIN, RECEIVER4
 from benchmarks.stage import Memory, perform, perform_afresh
 from benchmarks.throughput import EVENTS, burst
 from executor_client import CallbackClient, Limits, Outcome
 from executor_client.sql import SqlStore
+from executor_client.testing import FakeInternet
 from tests.lab.postgres import running_postgres
 
 DATABASE, KEY = "10.20.0.6", base64.b64encode(bytes(32)).decode()
@@ -53,9 +54,12 @@ def stored_bursts(policy):
 
 
 async def pile_up(url, callbacks, events):
-    """As a process that takes the events and stops before it has sent any."""
-    client = CallbackClient(anyone, store=SqlStore(url, keys=KEY), drain_seconds=0)
-    client._dispatcher._courier.slots.close()
+    """As a process that takes the events and stops before it has had an answer to any."""
+    limits, network = (
+        Limits(concurrency=1),
+        FakeInternet({f"one.{DOMAIN}": [RECEIVER4]}, lambda _: asyncio.Event().wait()),
+    )
+    client = CallbackClient(anyone, store=SqlStore(url, keys=KEY), drain_seconds=0, limits=limits, network=network)
 
     async def run(task):
         await client.registry.put(CALLER, task, "", URL)

@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.lab import REPOSITORY
 from tests.lab.cache import run
 
-COMMIT = "c482940"
+COMMIT = "b70aec7"
 AGENT = "lab.test/agent:released"
 
 
