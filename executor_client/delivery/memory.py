@@ -121,9 +121,11 @@ class MemoryStore(Store):
         backlog = self._backlog
         return not any(backlog.is_long(key) or backlog.is_heavy(key.caller, size, self._stuck) for key in moving)
 
-    async def lease(self, key: Key, *, reading_ahead: bool) -> Lease | None:
-        if not (entry := self._entry(key)) or entry.queue.state(_now()) is not State.DUE:
+    async def lease(self, key: Key, *, reading_ahead: bool) -> Lease | Due | None:
+        if not (entry := self._entry(key)):
             return None
+        if entry.queue.state(now := _now()) is not State.DUE:
+            return due_of(entry.callback, entry.queue, now)
         events = tuple(islice(self._backlog.of(key), WINDOW_EVENTS if reading_ahead else 1))
         is_crowded = self._backlog.is_long(key) or self._backlog.is_heavy(key.caller)
         return Lease(str(entry.queue.revision), entry.callback, entry.queue.copy(), events, is_crowded)

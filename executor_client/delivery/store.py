@@ -131,8 +131,8 @@ class Store(CallbackStore):
         return [*due.values()]
 
     @abstractmethod
-    async def lease(self, key: Key, *, reading_ahead: bool) -> Lease | None:
-        """The queue with its oldest event, or a window of them. None unless it is due."""
+    async def lease(self, key: Key, *, reading_ahead: bool) -> Lease | Due | None:
+        """The queue with its oldest event, or a window of them. If it is not due, what `settle` would say."""
 
     @abstractmethod
     async def begin(self, lease: Lease, delivery: Delivery | None) -> bool:

@@ -184,12 +184,12 @@ class Worker:
         key, store, clock = claim.key, self._store, asyncio.get_running_loop().time
         lease = await self._patiently(key, partial(store.lease, key, reading_ahead=False))
         is_behind = False
-        if lease and self._composer.joins_events:
+        if isinstance(lease, Lease) and self._composer.joins_events:
             is_behind = self._is_behind(lease)
             if is_behind or lease.queue.delivery or lease.queue.receiver.gap:
                 lease = await self._patiently(key, partial(store.lease, key, reading_ahead=True))
-        if not lease:
-            return None
+        if not isinstance(lease, Lease):
+            return lease
         again = Due(lease.callback, claim.is_urgent, lease.queue.delivery.attempts if lease.queue.delivery else 0)
         if _host(lease.callback.url) != claim.host:  # the slot was granted for another host
             return again

@@ -228,14 +228,14 @@ class SqlQueues(Store):
 
     # For the worker
 
-    async def lease(self, key: Key, *, reading_ahead: bool) -> Lease | None:
+    async def lease(self, key: Key, *, reading_ahead: bool) -> Lease | Due | None:
         ids = row_ids(key, self._agent)
         if not (found := await self._database.fetch(statements.HEAD, *ids, self._sender, LARGE_BYTES)):
             return None
         row = Row(found[0], self._keyring)
-        if row.queue.state(self._database.now()) is not State.DUE:
-            return None
         try:
+            if row.queue.state(now := self._database.now()) is not State.DUE:
+                return due_of(row.callback, row.queue, now)
             whole = self._client.composer.wants_latest_only(row.callback)
             read = reading.Reading(self._database, self._keyring, row, needs_tasks=whole)
             events = await (read.window() if reading_ahead else read.oldest(found[0]))
