@@ -55,10 +55,8 @@ def stored_bursts(policy):
 
 async def pile_up(url, callbacks, events):
     """As a process that takes the events and stops before it has had an answer to any."""
-    limits, network = (
-        Limits(concurrency=1),
-        FakeInternet({f"one.{DOMAIN}": [RECEIVER4]}, lambda _: asyncio.Event().wait()),
-    )
+    limits = Limits.model_construct(concurrency=1, request_seconds=3600)  # its one attempt hangs until it stops
+    network = FakeInternet({f"one.{DOMAIN}": [RECEIVER4]}, lambda _: asyncio.Event().wait())
     client = CallbackClient(anyone, store=SqlStore(url, keys=KEY), drain_seconds=0, limits=limits, network=network)
 
     async def run(task):
