@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from a2a.server.tasks.push_notification_sender import PushNotificationEvent
+from a2a.server.tasks.task_manager import append_artifact_to_task
 from a2a.types import Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent
 
 from executor_client.delivery.events import Event
@@ -42,6 +43,22 @@ def fold(messages: Sequence[PushNotificationEvent]) -> PushNotificationEvent:
     statuses = [message for message in messages if isinstance(message, TaskStatusUpdateEvent)]
     chunks = [message for message in messages if isinstance(message, TaskArtifactUpdateEvent)]
     return _last_status(statuses) if statuses else _joined(chunks)
+
+
+def applied(task: Task, messages: Sequence[PushNotificationEvent]) -> Task:
+    """The task after these events, as the SDK's task store holds it."""
+    result = Task()
+    result.CopyFrom(task)
+    for message in messages:
+        if isinstance(message, TaskArtifactUpdateEvent):
+            append_artifact_to_task(result, message)
+        elif isinstance(message, TaskStatusUpdateEvent):
+            if result.status.HasField("message"):
+                result.history.append(result.status.message)
+            if message.metadata:
+                result.metadata.MergeFrom(message.metadata)
+            result.status.CopyFrom(message.status)
+    return result
 
 
 def _last_status(statuses: Sequence[TaskStatusUpdateEvent]) -> TaskStatusUpdateEvent:

@@ -19,7 +19,7 @@ from a2a.types import Task, TaskArtifactUpdateEvent
 
 from executor_client.a2a.sdk_1.bodies import Shown, body_for_1_0, render, status_of, thaw
 from executor_client.a2a.sdk_1.cutting import as_updates, bare_status, piece_at, positions
-from executor_client.a2a.sdk_1.folding import Thawed, fold, foldable, requests_needed
+from executor_client.a2a.sdk_1.folding import Thawed, applied, fold, foldable, requests_needed
 from executor_client.core.limits import KIB
 from executor_client.core.outcome import Outcome
 from executor_client.delivery.composer import Request, unsent
@@ -49,7 +49,7 @@ class NextRequest:
 
         readable = takewhile(lambda event: event.body or event is first, self.events)
         waiting = [(event, message) for event in readable if (message := thaw(event)) is not None]
-        covered = _through_last_task(waiting)
+        covered = _through_last_task(waiting, can_apply=not receiver.gap)
         if covered and (receiver.gap or _is_worth_a_snapshot(covered)) and (request := self._whole_task(covered)):
             return request
         if covered and receiver.gap and covered[-1][0].must_deliver:  # whose pieces make up for all before it
@@ -91,11 +91,11 @@ class NextRequest:
         return self._as_it_is(*chosen[0])
 
     def _whole_task(self, covered: Sequence[Thawed]) -> Request | None:
-        receiver, (last, message) = self.receiver, covered[-1]
+        receiver, last = self.receiver, covered[-1][0]
         limit = min(self.max_bytes, receiver.body_bytes or self.max_bytes) if receiver.gap else self._wanted_bytes
         if not self._may_send_snapshots or len(last.task or last.body) > limit:
             return None
-        task, body, left_out = render(Task.FromString(last.task) if last.task else message)
+        task, body, left_out = render(_task_after(covered))
         if len(body) > limit:
             return None
         return Request(
@@ -162,14 +162,26 @@ class NextRequest:
         return self.receiver.lacking(events[-1].position) if leaves_a_gap else self.receiver
 
 
-def _through_last_task(waiting: Sequence[Thawed]) -> Sequence[Thawed]:
-    """The events that a whole task, which the last of them has brought or is, can stand for."""
+def _through_last_task(waiting: Sequence[Thawed], *, can_apply: bool) -> Sequence[Thawed]:
+    """The events that a whole task can stand for. One of them has brought it, or is one to which the rest apply."""
     restated = [*takewhile(lambda each: each[0].is_restated, waiting)]
+    if can_apply and isinstance(waiting[0][1], Task) and all(event.recoverable for event, _ in restated):
+        return restated
     for end in range(len(restated), 0, -1):
         event, message = restated[end - 1]
         if event.recoverable and (event.task or isinstance(message, Task)):
             return restated[:end]
     return ()
+
+
+def _task_after(covered: Sequence[Thawed]) -> Task:
+    later: list[PushNotificationEvent] = []
+    for event, message in reversed(covered):
+        task = Task.FromString(event.task) if event.task else message
+        if isinstance(task, Task):
+            return applied(task, later[::-1]) if later else task
+        later.append(message)
+    raise ValueError("none of the events has a task")
 
 
 def _is_worth_a_snapshot(waiting: Sequence[Thawed]) -> bool:

@@ -304,6 +304,15 @@ async def test_a_receiver_that_is_behind_on_many_artifacts_gets_the_task_before_
     assert len(receiver.task.artifacts) > 40
 
 
+async def test_a_first_turn_that_comes_late_brings_the_task_with_all_that_followed(clock):
+    async with Agent(limits=Limits(concurrency=1)) as agent:
+        await agent.run([], Receiver(6))
+        script = [status("WORKING", "one", step=1), *chunks(5), status("WORKING", "two"), artifact("b", "x")]
+        task_id = await agent.run(script, receiver := Receiver())
+        await agent.flush()
+        assert (receiver.kinds, receiver.task) == (["task"], await agent.tasks.get(task_id, caller()))
+
+
 async def test_a_new_callback_is_not_sent_the_statuses_from_before_it(agent):
     task_id = await agent.run([0.1, status("WORKING", "early"), 0.2, DONE], wait=False)
     await asyncio.sleep(0.2)
