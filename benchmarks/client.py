@@ -17,7 +17,7 @@ from tests.lab.postgres import running_postgres
 VERSIONS = (release.COMMIT, "this one")
 ROUNDS, EVENTS = 5, 3 * WAVE
 STEADY_SECONDS = 10
-BACKLOGS = ((15, 100), (150, 100))
+BACKLOGS = ((10, 100), (100, 100))
 
 
 class Versions(ExitStack):

@@ -67,7 +67,7 @@ async def pile_up(url, callbacks, events):
 
     async with client:
         for first in range(0, callbacks, 50):
-            await asyncio.gather(*(run(str(task)) for task in range(first, first + 50)))
+            await asyncio.gather(*(run(str(task)) for task in range(first, min(first + 50, callbacks))))
 
 
 async def clear(url):
