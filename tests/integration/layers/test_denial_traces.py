@@ -35,7 +35,7 @@ SETTINGS = {"partners": [{"host": "hooks.partner.example"}, {"host": "*.attacker
 POLICY = Policy.parse(SETTINGS)
 RELEASED_LOOKUP = """
 import asyncio, sys
-from executor_client.core.transport.lookup import Resolver
+from executor_client.transport.lookup import Resolver
 from netpolicy import Policy
 async def main():
     for host in sys.argv[2:]:
