@@ -9,8 +9,8 @@ from pathlib import Path
 import dns.message
 import dns.query
 
-from executor_client.outcome import AttemptFailed
-from executor_client.transport.lookup import Resolver
+from executor_client.core.outcome import AttemptFailed
+from executor_client.core.transport.lookup import Resolver
 from netpolicy import Policy
 from netpolicy.core import ports
 from netpolicy.denials.advice import Adviser
