@@ -18,7 +18,7 @@ UPDATES := $(call egress,upgrade updates failed_updates ownership)
 test: lint
 ifeq ($(shell id -u),0)
 	$(LAB) true
-	$(LANES) lane-controls lane-parts
+	$(LANES) lane-controls lane-parts lane-lived-in
 else
 	$(BIN)/pytest tests/unit
 	@echo "Left out: tests/integration and tests/egress, which need root to make their network and cluster."
@@ -33,6 +33,8 @@ lane-controls:
 
 lane-parts:
 	$(LAB) pytest tests/unit tests/integration
+
+lane-lived-in:
 	$(LAB) pytest $(call egress,lived_in)
 
 lane-updates:
