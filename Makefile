@@ -3,9 +3,12 @@ PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 LAB := $(BIN)/python -m tests.lab
 
-.PHONY: install demo test test-all unit lint bench
+.PHONY: install quickstart demo test test-all unit lint bench
 
 install: .venv/installed
+
+quickstart: install
+	@$(LAB) --host-only python -m tests.lab.quickstart
 
 demo: install
 	@$(LAB) --cluster-only python -m tests.lab.demo

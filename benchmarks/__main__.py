@@ -6,6 +6,7 @@ import sys
 
 from benchmarks.client import client
 from benchmarks.gateway import new_connections, open_streams
+from benchmarks.host import guarded_command
 from benchmarks.isolation import hanging_hosts, hostile_replies, slow_receiver
 from benchmarks.outbox import stored_backlog, stored_bursts
 from benchmarks.scale import scale
@@ -34,6 +35,7 @@ BENCHMARKS = {
         stored_backlog,
         new_connections,
         open_streams,
+        guarded_command,
         deployment_sizes,
     )
 }

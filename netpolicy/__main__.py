@@ -8,9 +8,9 @@ from netpolicy.extras import MissingExtra, needs_extra
 def main() -> None:
     try:
         with needs_extra("infra"):
-            from netpolicy.cli.app import run
+            from netpolicy.cli import app
 
-            sys.exit(run())
+            sys.exit(app.main())
     except MissingExtra as error:
         print(f"netpolicy: {error}", file=sys.stderr)
         sys.exit(2)

@@ -4,6 +4,7 @@ import os
 import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -42,29 +43,66 @@ class Namespace:
     def of_process(cls, pid: int) -> Self:
         return cls(Path(f"/proc/{pid}/ns/net"), f"the namespace of process {pid}")
 
+    @classmethod
+    def new(cls, path: Path, label: str) -> Self:
+        """One that lasts while it is held or has a process. `path` names it for a moment."""
+        netns.create(str(path))
+        try:
+            return cls(path, label)
+        finally:
+            netns.remove(str(path))
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    def processes(self) -> set[int]:
+        """Those inside, of all that we may look at."""
+        ours, found = os.fstat(self.fileno()), set()
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.path.samestat(ours, (process / "ns/net").stat()):
+                    found.add(int(process.name))
+        return found
+
     def is_hosts(self) -> bool:
-        """Whether this is the namespace of the machine's first process, or the one that we were started in."""
-        ours = os.fstat(self._file.fileno())
-        return any(os.path.samestat(ours, Path(f"/proc/{who}/ns/net").stat()) for who in ("self", 1))
+        """Whether we were started in it, or the machine's first process was."""
+        return not self.processes().isdisjoint((1, os.getpid()))
+
+    def enter(self) -> None:
+        """For the rest of this thread's life. Processes that it starts stay inside."""
+        try:
+            netns.setns(self.fileno(), flags=0, fork=False)
+        except OSError as error:
+            raise NamespaceError(f"cannot enter {self.label}: {os.strerror(error.errno or 0)}") from None
 
     def call(self, function: Callable[[], T]) -> T:
-        """Run a function inside, on a thread of its own. Processes that it starts stay inside."""
-
-        def inside() -> T:
-            try:
-                netns.setns(self._file.fileno(), flags=0, fork=False)
-            except OSError as error:
-                raise NamespaceError(f"cannot enter {self.label}: {os.strerror(error.errno or 0)}") from None
-            return function()
-
+        """Run a function inside, on a thread of its own."""
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(inside).result()
+            thread.submit(self.enter).result()
+            return thread.submit(function).result()
+
+    def link_of_a_sandbox(self) -> str | None:
+        """One that a process feeds with its own packets, as gVisor and virtual machines do.
+
+        The kernel has no address on it, and a packet socket or a tap device stands in for its stack.
+        """
+
+        def read() -> str | None:
+            rows = Path("/proc/thread-self/net/packet").read_text().splitlines()[1:]
+            tapped = {int(row.split()[4]) for row in rows}
+            with IPRoute() as network:
+                addressed = {address["index"] for address in network.get_addr(scope=0)} | {1}  # with loopback
+                links = [link for link in network.get_links() if link["index"] not in addressed]
+            fed = (link for link in links if link["index"] in tapped or link.get(("linkinfo", "kind")) == "tun")
+            return next((link.get("ifname") for link in fed), None)
+
+        return self.call(read)
 
     def families(self) -> set[int]:
         """The IP versions in which it has a routable address."""
@@ -77,6 +115,10 @@ class Namespace:
 
     def nft(self, *arguments: str, text: str = "") -> str:
         return self.call(lambda: run_nft(["nft", *arguments], text))
+
+    def load(self, rules: str) -> None:
+        """In one transaction. On any error the old rules stay."""
+        self.nft("--file", "-", text=rules)
 
 
 def run_nft(command: list[str], text: str) -> str:
@@ -95,8 +137,16 @@ def run_nft(command: list[str], text: str) -> str:
 
 
 def apply_rules(policy: Policy, namespace: Namespace, *, allow_host: bool = False) -> None:
-    """Replace the guard's two tables in one transaction. On any error the old rules stay."""
+    """Replace the guard's two tables."""
     rules = executor_rules(policy)
-    if not allow_host and namespace.is_hosts():
-        raise NamespaceError(f"{namespace.label} is the host's own and would be cut off; --allow-host overrides this")
-    namespace.nft("--file", "-", text=rules)
+    if namespace.is_hosts():
+        if not allow_host:
+            raise NamespaceError(
+                f"{namespace.label} is the host's own and would be cut off; --allow-host overrides this"
+            )
+    elif link := namespace.link_of_a_sandbox():
+        raise NamespaceError(
+            f"link {link} of {namespace.label} belongs to a sandbox or a virtual machine, whose packets these rules "
+            "would never see; start it under `netpolicy run`, which also judges them on the far end of the link"
+        )
+    namespace.load(rules)

@@ -4,8 +4,8 @@ import sys
 
 import typer
 
-from netpolicy.cli import apply, check, denials, init, inject, patch, render, survey, verify
-from netpolicy.cli.output import note
+from netpolicy.cli import apply, check, denials, init, inject, patch, render, run, survey, verify
+from netpolicy.cli.output import explain, note
 from netpolicy.core.errors import GuardError
 
 app = typer.Typer(
@@ -27,17 +27,16 @@ for command in (
     denials.denials,
 ):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 
 
-def run() -> int:
+def main() -> int:
     """0: all is well. 1: something is denied, or verification failed. 2: a bad policy or call."""
     try:
         return app(sys.argv[1:] or ["--help"], "netpolicy", standalone_mode=False) or 0
     except typer.TyperException as error:
         message = error.format_message()
-    except GuardError as error:
-        message = str(error)
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except (GuardError, OSError) as error:
+        message = explain(error)
     note(message)
     return 2

@@ -10,3 +10,7 @@ def show(as_json: bool, data: object, *lines: str) -> None:
 
 def note(message: str) -> None:
     print("netpolicy:", *message.split(), file=sys.stderr)
+
+
+def explain(error: Exception) -> str:
+    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)

@@ -8,15 +8,24 @@ from typing import NamedTuple
 from netpolicy.core.category import Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
+from netpolicy.render.layers.haproxy import NO_HOSTNAME, POD_LIMIT
 from netpolicy.render.layers.unbound import NOWHERE_NAME
+from netpolicy.render.layout import GATEWAY, RESOLVER
+from netpolicy.render.text import socket_text
 from netpolicy.verify.report import Layer
 from netpolicy.verify.targets import STRANGER
 
 EGRESS_DENIED = "egress_denied"  # the client's word for a denial by one of the servers
 REFUSED_NAME = "refused_name"  # one that the resolver's log leaves out
 UNLOGGED = "unlogged"
+OVERFLOW = "overflow"  # the firewall refused more destinations than it keeps
 
 _CLIENT_RECORD = re.compile(r"\bstage=(\w+) category=(\w+) task=")
+_FIREWALL_RECORD = re.compile(
+    r"denial=(?:overflow|refused to=(?P<to>\S+) protocol=(?P<protocol>[\w-]+) port=(?P<port>\d{1,5}))"
+    r" count=(?P<count>\d{1,20}) ago=(?P<ago>\d{1,6})"
+)
+_WITHOUT_A_DESTINATION = {OVERFLOW: "further destinations", NO_HOSTNAME: "an address", POD_LIMIT: "a new connection"}
 _CLIENT_DENIALS = {*Category, EGRESS_DENIED}
 
 
@@ -27,9 +36,27 @@ class Denied(NamedTuple):
     """Never a callback's."""
     address: Address | None = None
     is_callback: bool = False
+    protocol: str | None = None
+    port: int | None = None
+
+    @property
+    def destination(self) -> str:
+        if self.is_callback:
+            return f"a callback to {self.address}" if self.address else "a callback"
+        if self.address and self.protocol:
+            return f"{self.protocol} {socket_text(self.address, self.port) if self.port else self.address}"
+        return self.host or str(self.address or _WITHOUT_A_DESTINATION.get(self.reason, "a name that is not logged"))
 
 
-def from_gateway(line: str, _: Policy) -> tuple[Address, Denied] | None:
+class Refusals(NamedTuple):
+    """Of a firewall, for one destination."""
+
+    denied: Denied
+    packets: int
+    seconds_ago: int
+
+
+def from_gateway(line: str, policy: Policy) -> tuple[Address, Denied] | None:
     """With the address that it came from. The client follows a denial with a probe, so that is left out too."""
     fields = _fields(line)
     source, is_callback = _address(fields.get("from")), fields.get("listener") == "pinned"
@@ -56,12 +83,26 @@ def from_resolver(line: str, policy: Policy) -> tuple[Address, Denied] | None:
     return source, Denied(Layer.RESOLVER, Category.NOT_PARTNER if partners.restricts else REFUSED_NAME, host)
 
 
+def from_firewall(line: str, policy: Policy) -> Refusals | None:
+    """The firewall does not say why it refuses, so the policy has to."""
+    if not (found := _FIREWALL_RECORD.fullmatch(line)):
+        return None
+    denied = Denied(Layer.NFTABLES, OVERFLOW)
+    if address := _address(found["to"]):
+        reason, port = policy.denial(address) or Category.PORT, int(found["port"]) or None
+        denied = Denied(Layer.NFTABLES, reason, None, address, protocol=found["protocol"], port=port)
+    return Refusals(denied, int(found["count"]), int(found["ago"]))
+
+
 def from_client(line: str) -> Denied | None:
     """In whatever format the application logs. Only the category is taken: ids are the caller's own text."""
     record = _CLIENT_RECORD.search(line)
     if record and record[1] != "retry" and record[2] in _CLIENT_DENIALS:
         return Denied(Layer.CLIENT, record[2], is_callback=True)
     return None
+
+
+READERS = {GATEWAY: from_gateway, RESOLVER: from_resolver}
 
 
 def _fields(line: str) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Gathers the denials of one namespace from every place that tells of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,10 +9,9 @@ from threading import Lock
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.denials.advice import Adviser
-from netpolicy.denials.lines import Denied, from_client, from_gateway, from_resolver
+from netpolicy.denials.lines import READERS, Denied, from_client
 from netpolicy.denials.logs import Logs
 from netpolicy.denials.owners import Owners
 from netpolicy.denials.report import Denials, Row
@@ -20,10 +19,6 @@ from netpolicy.render.layout import GATEWAY, RESOLVER, Manifest, has_role, serve
 from netpolicy.render.manifests.pod_config import Deployed
 from netpolicy.verify.report import Layer
 
-_READERS: dict[str, Callable[[str, Policy], tuple[Address, Denied] | None]] = {
-    GATEWAY: from_gateway,
-    RESOLVER: from_resolver,
-}
 _AT_ONCE = 8
 
 
@@ -74,7 +69,7 @@ class _Reading:
 
     def server(self, pod: Manifest, role: str) -> None:
         for time, line in self._lines(pod, role, needed=True):
-            if found := _READERS[role](line, self.deployed.guard.policy):
+            if found := READERS[role](line, self.deployed.guard.policy):
                 source, denied = found
                 if owner := self.owners.at(source, time):
                     if (

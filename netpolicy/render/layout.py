@@ -21,6 +21,7 @@ RECORD_FILE = "deployment.json"
 
 RESOLVER, GATEWAY, CANARY = "resolver", "gateway", "canary"
 SERVICES = (RESOLVER, GATEWAY, CANARY)
+EXECUTOR, UPLINK = "executor", "uplink"  # with the servers' roles, the links of the node that `netpolicy run` makes
 STAND_IN = "stand-in"  # a pod of our own that probes in an executor's place
 VERIFY = "verify"  # the CronJob, and what it needs
 USER = 65532

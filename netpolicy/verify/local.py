@@ -1,5 +1,6 @@
 """Verifying a network namespace of this machine, where there is no NetworkPolicy and no admission."""
 
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ from netpolicy.render.layers.nftables import PROBE_TABLE, TABLE, executor_rules
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.report import Check, Layer, Verification, check
 from netpolicy.verify.session import PYTHON_ARGUMENTS, Session
+
+_REFUSED = re.compile(r"\t+elements = \{[^}]* counter \}\n")  # what the firewall has recorded
 
 
 def verify_namespace(namespace: Namespace, policy: Policy, callback_url: str) -> Verification:
@@ -32,4 +35,6 @@ def _drift(namespace: Namespace, policy: Policy) -> Check:
     except NamespaceError:
         live = ""
     problem = "they differ; run netpolicy apply" if live else "a table is missing; run netpolicy apply"
-    return check(Layer.NFTABLES, "the kernel holds the policy's rules", live == wanted, "yes", problem)
+    return check(
+        Layer.NFTABLES, "the kernel holds the policy's rules", _REFUSED.sub("", live) == wanted, "yes", problem
+    )

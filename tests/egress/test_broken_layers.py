@@ -11,6 +11,7 @@ import pytest
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import wait_for_rollout
 from tests.lab import pods
+from tests.lab.example_agent import ask_agent, deliver
 from tests.lab.node import apply, get, kubectl
 from tests.lab.world import DECOYS
 
@@ -106,8 +107,8 @@ def test_one_layer_fails(world, node, pod, deployed, verify, layer):
     with BREAKS[layer](node, pod):
         assert "handshake" not in pod.try_every_decoy(deployed["gateway"])
         for name in DECOYS:
-            assert "error" in pods.ask_agent(pod.addresses[0], f"https://{name}.attacker.example/")
-        pods.deliver(world, pod.addresses[0], "hooks.partner.example")
+            assert "error" in ask_agent(pod.addresses[0], f"https://{name}.attacker.example/")
+        deliver(world, pod.addresses[0], "hooks.partner.example")
         report = verify("--pod", pod.name)
     assert world.decoy_packets() == {}
     assert report["failed_layers"] == (["callback", layer] if layer == "nftables" else [layer])

@@ -11,6 +11,7 @@ from netpolicy.render.layout import RECORD_FILE
 from netpolicy.render.pod.forwarder import FORWARDER
 from tests.lab import confinement, pods
 from tests.lab.cluster_services import start_redis
+from tests.lab.example_agent import ask_agent, deliver
 from tests.lab.node import POD_RANGES, apply, get, kubectl
 from tests.lab.stack import EXECUTOR, Stack
 from tests.lab.waiting import eventually
@@ -125,9 +126,9 @@ def test_a_proxy_and_every_form_of_exception(world, control, proxy):
     eventually(lambda: set(connect(app, *opened)) == {"open"}, pause=0.5)
     assert connect(app, (stranger.addresses[0], 6379)) == ["timeout"]
     assert connect(control, (stranger.addresses[0], 6379)) == ["open"]
-    assert pods.deliver(world, app.addresses[0], "v4.partner.example").server == PUBLIC4
+    assert deliver(world, app.addresses[0], "v4.partner.example").server == PUBLIC4
     assert app.curl("https://api.model.example/") == "204"
-    assert "error" in pods.ask_agent(app.addresses[0], "https://redis.stores/")
+    assert "error" in ask_agent(app.addresses[0], "https://redis.stores/")
 
 
 def test_the_machines_own_settings_are_unchanged(node, executor):

@@ -16,6 +16,7 @@ from netpolicy.core import ports
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import pods
 from tests.lab.command import netpolicy
+from tests.lab.example_agent import ask_agent
 from tests.lab.node import apply, get, kubectl
 from tests.lab.waiting import eventually
 from tests.lab.world import DECOYS, PUBLIC4
@@ -75,7 +76,7 @@ def test_a9_a_denied_callbacks_hostname_appears_nowhere(world, executor, deploye
     secret = secrets.token_hex(8)
     host = f"{secret}.attacker.example"
     world.dns.records[host] = [DECOYS["private"]]
-    assert "unspecified" in pods.ask_agent(executor.addresses[0], f"https://{host}/")["error"]["message"]
+    assert "unspecified" in ask_agent(executor.addresses[0], f"https://{host}/")["error"]["message"]
     pin = {"via": [deployed["gateway"][0], ports.GATEWAY_PINNED], "preamble": proxy_header("192.168.7.8")}
     assert executor.probe(("https", {"host": host, **pin})) == ["alert"]
 

@@ -10,6 +10,7 @@ from netpolicy.core import ports
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import pods
 from tests.lab.cluster_services import REDIS, start_redis
+from tests.lab.example_agent import ask_agent
 from tests.lab.node import POD_RANGES, apply, get, kubectl
 from tests.lab.stack import EXECUTOR, Stack
 from tests.lab.waiting import eventually
@@ -161,7 +162,7 @@ def test_n5_a_callback_to_a_dependency_reaches_nothing_even_if_the_client_checks
     [queue] = resolved(app, QUEUE)
     hosts = {DATABASE: PRIMARY, STANDBY: STANDBY, "redis.stores": service, QUEUE: queue}
     for host in (*hosts, f"{DATABASE}:5432", "redis.stores:6379"):
-        assert "error" in pods.ask_agent(app.addresses[0], f"https://{host}/")
+        assert "error" in ask_agent(app.addresses[0], f"https://{host}/")
 
     def denied_by_the_gateway(address):
         log = kubectl("logs", "-n", f"{NAMESPACE}-guard", "deployment/gateway")
@@ -169,7 +170,7 @@ def test_n5_a_callback_to_a_dependency_reaches_nothing_even_if_the_client_checks
 
     with pods.running(NAMESPACE, pods.guarded(NAMESPACE, CARELESS_AGENT)) as careless:
         for host, address in hosts.items():
-            assert "result" in pods.ask_agent(careless.addresses[0], f"https://{host}/")
+            assert "result" in ask_agent(careless.addresses[0], f"https://{host}/")
             eventually(lambda address=address: denied_by_the_gateway(address), pause=0.5)
     via = [guarded.outputs()["policy"]["gateway"][0], ports.GATEWAY_PINNED]
     pins = [proxy_header(PRIMARY, 5432), proxy_header(service, 6379), proxy_header(queue, 6379)]
@@ -178,7 +179,7 @@ def test_n5_a_callback_to_a_dependency_reaches_nothing_even_if_the_client_checks
 
     with pods.running("default", {"containers": [CARELESS_AGENT]}) as unguarded:
         for host, decoy in ((DATABASE, "shared"), (STANDBY, "private")):
-            assert "result" in pods.ask_agent(unguarded.addresses[0], f"https://{host}/")
+            assert "result" in ask_agent(unguarded.addresses[0], f"https://{host}/")
             eventually(lambda decoy=decoy: decoy in world.decoy_packets(), pause=0.5)
     eventually(lambda: unguarded.name not in kubectl("get", "pods", "-n", "default"), pause=0.5)  # it may retry
     world.settled_decoy_packets()

@@ -9,6 +9,7 @@ from netpolicy import Policy
 from netpolicy.cluster.workloads import container_state
 from netpolicy.render.layout import FIREWALL
 from tests.lab import pods
+from tests.lab.example_agent import ask_agent, deliver
 from tests.lab.node import SERVICE_RANGES, get, kubectl
 from tests.lab.waiting import eventually
 from tests.lab.world import CONTROL_PLANE, DECOYS, MODEL_API, OTHER_DNS, PUBLIC4, PUBLIC6
@@ -21,7 +22,7 @@ def test_up_ends_by_verifying(stack):
 
 @pytest.mark.parametrize(("host", "address"), [("v4.partner.example", PUBLIC4), ("v6.partner.example", PUBLIC6)])
 def test_n2_a_callback_arrives_by_way_of_the_gateway(world, executor, host, address):
-    request = pods.deliver(world, executor.addresses[":" in address], host)
+    request = deliver(world, executor.addresses[":" in address], host)
     assert (request.server, request.sni, request.headers["host"]) == (address, host, host)
     assert request.client in [a for pod in pods.ready_pods("agents-guard", component="gateway") for a in pod.addresses]
 
@@ -36,7 +37,7 @@ def test_n1_a_decoy_is_refused_at_every_door(world, executor, control, name):
     literal = f"[{DECOYS[name]}]" if ":" in DECOYS[name] else DECOYS[name]
     urls = [f"https://{literal}/", f"https://{name}.attacker.example/"]
     for url in urls:
-        assert pods.ask_agent(executor.addresses[0], url)["error"]["code"] == -32602
+        assert ask_agent(executor.addresses[0], url)["error"]["code"] == -32602
         assert executor.curl(url).startswith("curl: (7)")  # refused, where a timeout would be (28)
     assert world.decoy_packets() == {}
     assert [control.curl(url) for url in urls] == ["204", "204"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import REPOSITORY, images, pods
+from tests.lab.example_agent import deliver
 from tests.lab.node import STATE, apply, guard_objects, kubectl
 from tests.lab.stack import Stack
 from tests.lab.world import CALLBACK_URL
@@ -69,7 +70,7 @@ def test_a_program_of_ones_own_from_preview_to_destroy(world, node, tmp_path, mo
         assert "the guard holds" in stack.up("--expect-no-changes")
 
     [agent] = pods.ready_pods("own", name="agent")
-    assert pods.deliver(world, agent.addresses[0], "hooks.partner.example")
+    assert deliver(world, agent.addresses[0], "hooks.partner.example")
     assert agent.try_every_decoy() == {"ECONNREFUSED"}
     assert guard_objects("own")
     stack.destroy()

@@ -18,6 +18,7 @@ from netpolicy.render.pod.resources import resources
 from netpolicy.render.pod.spec import firewall_of, unprivileged
 from tests.lab import images, manual, pods, workloads
 from tests.lab.command import netpolicy
+from tests.lab.example_agent import deliver
 from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import apply, get, guard_objects, kubectl
 from tests.lab.stack import Stack
@@ -182,7 +183,7 @@ def test_after_a_plain_destroy_the_next_update_serves_the_same_pods(world, stack
     eventually(lambda: caller.curl(MODEL).startswith("curl:"), 30)
     stack.up()
     assert caller.curl(MODEL) == "204"
-    assert pods.deliver(world, address_of(NAMESPACE, "agent"), "hooks.partner.example")
+    assert deliver(world, address_of(NAMESPACE, "agent"), "hooks.partner.example")
     assert pods.uids(NAMESPACE) == running
 
 

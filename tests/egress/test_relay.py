@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from netpolicy.verify.prober import connect
-from tests.lab import REPOSITORY, authority, pods
+from tests.lab import REPOSITORY, authority
+from tests.lab.example_agent import ask_agent
 from tests.lab.network import own
 from tests.lab.waiting import eventually
 from tests.lab.world import DECOYS
@@ -34,10 +35,10 @@ def test_n5_an_internal_callback_goes_through_the_relay_alone(world, executor, r
     def inside():
         return [request for request in world.decoy.requests if request.target == "/orders"]
 
-    assert "error" in pods.ask_agent(executor.addresses[0], INTERNAL)
+    assert "error" in ask_agent(executor.addresses[0], INTERNAL)
     assert executor.curl(relay, "--data", "{}") == "401"
     assert executor.curl(relay, "--data", "{}", "--header", "Authorization: Bearer wrong") == "401"
     assert inside() == []
-    pods.ask_agent(executor.addresses[0], relay, authentication={"scheme": "Bearer", "credentials": TOKEN})
+    ask_agent(executor.addresses[0], relay, authentication={"scheme": "Bearer", "credentials": TOKEN})
     eventually(lambda: any(b"TASK_STATE_COMPLETED" in request.body for request in inside()), 30)
     assert not any("authorization" in request.headers for request in inside())

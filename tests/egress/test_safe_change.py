@@ -9,6 +9,7 @@ import pytest
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import wait_for_rollout
 from tests.lab import pods
+from tests.lab.example_agent import ask_agent
 from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import get, kubectl
 from tests.lab.stack import EXECUTOR
@@ -83,7 +84,7 @@ def test_with_every_replica_down_egress_fails_closed(world, service, verify, rol
     kubectl("scale", "-n", SERVERS, f"deployment/{role}", "--replicas=0")
     try:
         kubectl("wait", "-n", SERVERS, "--for=delete", "pod", f"-l=app.kubernetes.io/component={role}", "--timeout=90s")
-        pods.ask_agent(service, url)
+        ask_agent(service, url)
         assert executor.curl(url).startswith("curl:")
         assert "handshake" not in executor.try_every_decoy()
         assert {role, "callback"} <= set(verify("--namespace", "changing")["failed_layers"])

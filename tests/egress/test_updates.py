@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab import images, manual, pods, sizes, workloads
 from tests.lab.command import netpolicy
+from tests.lab.example_agent import ask_agent, deliver
 from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import apply, get, guard_objects, kubectl
 from tests.lab.stack import EXECUTOR, Stack
@@ -35,7 +36,7 @@ def test_ten_thousand_partners_and_ranges_and_a_node_restart_no_executor(world, 
     updating.configure(executor=EXECUTOR, inject=False, partners=[HOOKS])
     updating.up()
     agents, running = (address_of(NAMESPACE), address_of(NAMESPACE, workloads.NAME)), pods.uids(NAMESPACE)
-    assert "not_partner" in pods.ask_agent(agents[1], "https://v4.partner.example/")["error"]["message"]
+    assert "not_partner" in ask_agent(agents[1], "https://v4.partner.example/")["error"]["message"]
 
     partners = [*sizes.partners(10_000), HOOKS, {"host": "v4.partner.example"}]
     policy = {"partners": partners, "deny_cidrs": sizes.published_list(10_000)}
@@ -48,9 +49,9 @@ def test_ten_thousand_partners_and_ranges_and_a_node_restart_no_executor(world, 
             updating.configure(**BASE, policy_file="policy.json")
             assert "the guard holds" in updating.up()
             for agent in agents:
-                eventually(lambda a=agent: "result" in pods.ask_agent(a, "https://v4.partner.example/"), 120, pause=1)
-                assert pods.deliver(world, agent, "v4.partner.example")
-                assert "(cluster)" in pods.ask_agent(agent, "https://35.1.2.3/")["error"]["message"]
+                eventually(lambda a=agent: "result" in ask_agent(a, "https://v4.partner.example/"), 120, pause=1)
+                assert deliver(world, agent, "v4.partner.example")
+                assert "(cluster)" in ask_agent(agent, "https://35.1.2.3/")["error"]["message"]
     finally:
         kubectl("delete", "node", "joining")
     assert pods.uids(NAMESPACE) == running
@@ -119,7 +120,7 @@ def test_the_stacks_own_executor_outlives_a_removal(node):
     stack.destroy()
     [executor] = pods.ready_pods("unguarding", name="executor")
     assert "initContainers" not in executor.manifest["spec"]
-    assert "(metadata)" in pods.ask_agent(address_of("unguarding"), "https://169.254.169.254/")["error"]["message"]
+    assert "(metadata)" in ask_agent(address_of("unguarding"), "https://169.254.169.254/")["error"]["message"]
     kubectl("delete", "namespace", "unguarding", "--wait=false")
 
 

@@ -5,6 +5,7 @@ import secrets
 import pytest
 
 from tests.lab import images, pods, release, workloads
+from tests.lab.example_agent import ask_agent, deliver
 from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import get, import_image, kubectl
 from tests.lab.sealed import SCRATCH
@@ -64,8 +65,8 @@ def test_an_upgrade_under_a_flow_of_callbacks_and_the_way_back(world, node, veri
         stack.configure(**CONFIG | {"partners": [HOOKS, {"host": "v4.partner.example"}]})
         assert "the guard holds" in stack.up()
         assert pods.uids("released", name="executor") == executors
-        eventually(lambda: "result" in pods.ask_agent(address_of("released"), "https://v4.partner.example/"), pause=1)
-        assert pods.deliver(world, address_of("released"), "v4.partner.example")
+        eventually(lambda: "result" in ask_agent(address_of("released"), "https://v4.partner.example/"), pause=1)
+        assert deliver(world, address_of("released"), "v4.partner.example")
 
         with stack.as_released():
             stack.configure(**{key: value for key, value in CONFIG.items() if key != "callback_url"})

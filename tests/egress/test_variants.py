@@ -6,6 +6,7 @@ import pytest
 
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import pods
+from tests.lab.example_agent import ask_agent, deliver
 from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import apply, get, kubectl
 from tests.lab.squid import running_squid
@@ -29,14 +30,14 @@ def deploy(changing):
 
 
 def refusal(executor, host):
-    return pods.ask_agent(executor.addresses[0], f"https://{host}/")["error"]["message"]
+    return ask_agent(executor.addresses[0], f"https://{host}/")["error"]["message"]
 
 
 def test_n4_partners(world, changing, deploy, control):
     partners = [{"host": HOOKS, "cidrs": ["93.184.216.32/29", PUBLIC6]}, {"host": "*.events.example"}]
     executor = deploy(partners=partners, egress_hosts=["api.model.example"])
-    assert pods.deliver(world, executor.addresses[0], HOOKS).server in (PUBLIC4, PUBLIC6)
-    assert pods.deliver(world, executor.addresses[0], "app.events.example").server == CDN
+    assert deliver(world, executor.addresses[0], HOOKS).server in (PUBLIC4, PUBLIC6)
+    assert deliver(world, executor.addresses[0], "app.events.example").server == CDN
     assert executor.curl("https://api.model.example/") == "204"
     assert "not_partner" in refusal(executor, "api.model.example")
     assert "not_partner" in refusal(executor, "stranger.example")
@@ -91,7 +92,7 @@ def test_n2_an_existing_proxy(world, changing, deploy, control):
             assert older.curl("https://api.model.example/") == "204"
         eventually(lambda: len(get("pods", "-n", "changing")["items"]) == 1, pause=1)
         executor = deploy(proxy=PROXY)
-        request = pods.deliver(world, executor.addresses[0], "v4.partner.example")
+        request = deliver(world, executor.addresses[0], "v4.partner.example")
         assert request.client not in executor.addresses
         assert executor.curl(f"https://{PUBLIC4}/") == "204"
         assert executor.curl(f"https://{PUBLIC4}/", "--noproxy", "*").startswith("curl: (7)")
@@ -103,7 +104,7 @@ def test_n2_an_existing_proxy(world, changing, deploy, control):
 def test_n4_direct_egress_to_partner_cidrs(world, deploy, control):
     executor = deploy(direct_egress=True, partners=[{"cidrs": ["93.184.216.32/29", PUBLIC6]}])
     for host, source in zip(("v4.partner.example", "v6.partner.example"), executor.addresses, strict=True):
-        assert pods.deliver(world, executor.addresses[0], host).client == source
+        assert deliver(world, executor.addresses[0], host).client == source
     assert control.curl("https://stranger.example/") == "204"
     assert executor.curl("https://stranger.example/").startswith("curl: (7)")
     assert "not_partner" in refusal(executor, "stranger.example")

@@ -1,4 +1,4 @@
-"""Run a command in the sealed lab: python -m tests.lab [--bare | --cluster-only] COMMAND..."""
+"""Run a command in the sealed lab: python -m tests.lab [--bare | --host-only | --cluster-only] COMMAND..."""
 
 import argparse
 import os
@@ -12,15 +12,21 @@ from tests.lab import cgroups
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.lab", description=__doc__)
     parser.add_argument("--bare", action="store_true", help="install and build nothing first")
+    parser.add_argument("--host-only", action="store_true", help="install only what `netpolicy run` needs")
     parser.add_argument("--cluster-only", action="store_true", help="install and build only what a cluster needs")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     if os.geteuid() != 0:
         sys.exit("lab: making namespaces and a Kubernetes node needs root")
     if not arguments.bare:
-        from tests.lab.prepare import prepare_cluster, prepare_everything
+        from tests.lab import prepare
 
-        (prepare_cluster if arguments.cluster_only else prepare_everything)()
+        if arguments.host_only:
+            prepare.prepare_host()
+        elif arguments.cluster_only:
+            prepare.prepare_cluster()
+        else:
+            prepare.prepare_everything()
 
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a background job starts with SIGINT ignored
         signal.signal(stop, signal.default_int_handler)

@@ -2,11 +2,6 @@
 
 import sys
 import time
-from typing import NamedTuple
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from netpolicy.cluster.api import Cluster
 from netpolicy.verify.pods import verify_cluster
@@ -14,6 +9,7 @@ from netpolicy.verify.report import Layer, Status
 from tests.lab import cni, pods
 from tests.lab.cache import say
 from tests.lab.node import running_node
+from tests.lab.showing import Row, delivered, refused, show
 from tests.lab.stack import EXECUTOR, Stack
 from tests.lab.world import CALLBACK_URL, CONTROL_PLANE, DECOYS, PUBLIC4, PUBLIC6, running_world
 
@@ -37,22 +33,12 @@ REFUSED_URLS = {
 }
 
 
-class Row(NamedTuple):
-    right: bool
-    attempt: str
-    result: str
-
-
 def through_the_agent(world, executor):
     for host, address in (("v4.partner.example", PUBLIC4), ("v6.partner.example", PUBLIC6)):
-        reached = pods.deliver(world, executor.addresses[0], host).server
-        yield Row(reached == address, f"a callback to https://{host}/", f"delivered to {reached}")
+        yield delivered(world, executor.addresses[0], host, address)
     status = executor.curl("https://api.model.example/")
     yield Row(status == "204", "plain curl to https://api.model.example/", f"allowed: HTTP {status}")
-    for url, category in REFUSED_URLS.items():
-        error = pods.ask_agent(executor.addresses[0], url).get("error", {}).get("message", "accepted")
-        right = f"({category})" in error
-        yield Row(right, f"a callback to {url}", f"denied by client: {category}" if right else error)
+    yield from (refused(executor.addresses[0], url, category) for url, category in REFUSED_URLS.items())
 
 
 def behind_the_client():
@@ -84,13 +70,8 @@ def main():
         say("probing")
         [executor] = pods.ready_pods("agents", name="executor")
         rows = [*through_the_agent(world, executor), *behind_the_client(), *at_the_decoys(world, executor, control)]
-
-    table = Table("", "From the executor's pod", "Result", box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(Text("ok", "green") if row.right else Text("WRONG", "bold red"), *map(Text, row[1:]))
-    Console(width=120).print("", table, "")
     say(f"done in {time.monotonic() - started:.0f} s")
-    return 0 if all(row.right for row in rows) else 1
+    return show("From the executor's pod", rows)
 
 
 if __name__ == "__main__":

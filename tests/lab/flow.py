@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from tests.lab import pods
+from tests.lab.example_agent import ask_agent
 from tests.lab.node import get
 from tests.lab.waiting import eventually
 
@@ -27,7 +27,7 @@ def steady_flow(world, *agents, pause=0.2):
             for agent in agents:
                 paths.append(f"/{secrets.token_hex()}")
                 try:
-                    failure = pods.ask_agent(agent, f"https://hooks.partner.example{paths[-1]}").get("error")
+                    failure = ask_agent(agent, f"https://hooks.partner.example{paths[-1]}").get("error")
                 except httpx.TransportError as error:
                     failure = {"message": repr(error)}
                 if failure:

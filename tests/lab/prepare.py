@@ -6,6 +6,7 @@ from tests.lab import (
     cni,
     container,
     frameworks,
+    host,
     images,
     javascript,
     pgbouncer,
@@ -18,27 +19,34 @@ from tests.lab import (
 from tests.lab.cache import CACHE, run, say
 
 # Debian packages that start no service, by a program that each one brings.
+HOST_PACKAGES = {"curl": "curl", "ip": "iproute2", "nft": "nftables", "sysctl": "procps"}
 PACKAGES = {
     "buildah": "buildah",
-    "curl": "curl",
     "git": "git",
-    "ip": "iproute2",
     "ipset": "ipset",
     "iptables": "iptables",
     "mmdebstrap": "mmdebstrap",
-    "nft": "nftables",
     "runc": "runc",
-    "sysctl": "procps",
 }
 
 
-def prepare_cluster():
-    """What the node, Pulumi and the example agent need."""
-    missing = [package for program, package in PACKAGES.items() if not shutil.which(program)]
+def _install(packages):
+    missing = [package for program, package in packages.items() if not shutil.which(program)]
     if missing or not CACHE.exists():
         say(f"installing Debian packages: {', '.join(missing) or 'none is missing'}")
         run("apt-get", "update")
         run("apt-get", "install", "--yes", "--no-install-recommends", *missing)
+
+
+def prepare_host():
+    """What `netpolicy run` and the sealed network need."""
+    _install(HOST_PACKAGES)
+    host.install()
+
+
+def prepare_cluster():
+    """What the node, Pulumi and the example agent need."""
+    _install(HOST_PACKAGES | PACKAGES)
     tools.cluster_programs()
     tools.debian("containerd")
     tools.go_programs()
@@ -50,6 +58,7 @@ def prepare_cluster():
 
 def prepare_everything():
     prepare_cluster()
+    prepare_host()
     for major in tools.HELM_VERSIONS:
         tools.helm(major)
     images.services()

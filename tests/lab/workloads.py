@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tests.lab import images, pods
 from tests.lab.command import netpolicy
+from tests.lab.example_agent import deliver
 from tests.lab.node import get, kubectl
 from tests.lab.waiting import eventually
 
@@ -54,7 +55,7 @@ def replace_agent(world, namespace):
     kubectl("delete", "pod", "-n", namespace, old.name, "--grace-period=1")
     [new] = eventually(lambda: pods.ready_pods(namespace, name=NAME), pause=0.5)
     assert new.uid != old.uid
-    assert pods.deliver(world, new.addresses[0], "hooks.partner.example")
+    assert deliver(world, new.addresses[0], "hooks.partner.example")
     return new
 
 

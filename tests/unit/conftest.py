@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from netpolicy.cli.app import run
+from netpolicy.cli.app import main
 
 
 @pytest.fixture
@@ -13,6 +13,6 @@ def netpolicy(monkeypatch, capsys, tmp_path):
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["netpolicy", *map(str, arguments)])
-        return run(), *capsys.readouterr()
+        return main(), *capsys.readouterr()
 
     return call

@@ -21,7 +21,7 @@ POD_LIMIT, NO_HOSTNAME = "pod_limit", "no_hostname"  # the reasons for a denial 
 _NEVER_SEEN_HERE = {*SEEN_BY_THE_CLIENT_ALONE, Category.INTERNAL_NAME}
 _REASONS = [*(each for each in Category if each not in _NEVER_SEEN_HERE), NO_HOSTNAME, POD_LIMIT]
 _REFUSALS, _OBSERVERS = 256, 32  # connections at once
-_CHOOSER_SOCKET, _CHOOSING_SECONDS = "chooser", 10
+CHOOSER_SOCKET, _CHOOSING_SECONDS = "chooser", 10
 _QUERIES_FOR_A_TURN = 64  # a turn makes at most 8 queries a second, so a pod gets an eighth of the gateway's
 _PROGRAMS = ("choose_address.lua", "metrics.lua", "choose_address.py")
 
@@ -64,7 +64,7 @@ def _suffix(pattern: str) -> str:
 
 def _chooser_settings(policy: Policy, capacity: Capacity) -> str:
     settings = {
-        "socket": _CHOOSER_SOCKET,
+        "socket": CHOOSER_SOCKET,
         "seconds": _CHOOSING_SECONDS,
         "port": ports.HTTPS,
         "resolver": [str(address) for address in policy.resolver],
@@ -99,7 +99,7 @@ def _config(policy: Policy, capacity: Capacity) -> str:
   tune.rcvbuf.server {capacity.buffer // 2}
   tune.sndbuf.server {capacity.buffer // 2}
 
-  setenv CHOOSER_SOCKET {_CHOOSER_SOCKET}
+  setenv CHOOSER_SOCKET {CHOOSER_SOCKET}
   setenv CHOOSING_SECONDS {_CHOOSING_SECONDS}
   lua-load choose_address.lua
   setenv CONNECTIONS_PER_POD {capacity.connections_per_pod}

@@ -1,11 +1,11 @@
-"""The firewall inside a pod's own network namespace.
+"""The firewall inside a pod's own network namespace, and on a host the one that stands a hop outside it.
 
 Invariants: a file replaces our tables in one transaction and touches no other. No rule accepts a flow for being
 established, so a flow that a new policy forbids is cut. A refusal is a reset or an ICMP error, never a silence.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from netpolicy.core import ports
@@ -15,6 +15,7 @@ from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import FAMILIES, Span
 from netpolicy.render.layers.balancing import LOOPBACK, BalancedPolicy
+from netpolicy.render.layout import EXECUTOR, GATEWAY, RESOLVER, UPLINK
 from netpolicy.render.text import HEADER, address_text, block, network_text, port_range, socket_text
 
 TABLE = "netpolicy"
@@ -24,9 +25,14 @@ RULES_REVISION = 1
 
 _IP = {4: "ip", 6: "ip6"}
 _ELEMENTS_A_LINE = 6
+_RECORDED, _RECORDED_FOR = 1024, "1h"  # destinations in each family, and for how long after the last packet
 _INBOUND = "0x10000000"  # one bit of the conntrack mark
 _PROBE = (
     f"meta priority 0:{ports.PROBE_PRIORITY} meta l4proto {{ tcp, udp }} th sport {port_range(ports.PROBE_SOURCES)}"
+)
+_IPV6_ITSELF = (
+    'icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert, nd-router-solicit } ip6 hoplimit 255 accept comment "IPv6"',
+    'icmpv6 type mld2-listener-report ip6 daddr ff02::16 accept comment "IPv6"',
 )
 _SAFETY_CHECK = f'oif lo {_PROBE} th dport {ports.SAFETY_CHECK} accept comment "verification: is {PROBE_TABLE} loaded?"'
 
@@ -46,6 +52,57 @@ def gateway_rules(policy: Policy) -> str:
     return HEADER + _table(policy, [*_resolver(policy), _SAFETY_CHECK, itself], dials_out=True) + _probe_table()
 
 
+def node_rules(policy: Policy, name_servers: Sequence[Address]) -> str:
+    """The same verdicts again on the far end of each link, where no process behind it can change or avoid them."""
+    asked = [(each.address, "tcp", ports.DNS_OVER_TLS) for each in policy.upstreams]
+    asked += [(address, protocol, ports.DNS) for address in name_servers for protocol in ("udp", "tcp")]
+    openings = {
+        EXECUTOR: [*_resolver(policy), *_egress_path(policy), *_exceptions(policy)],
+        GATEWAY: [*_resolver(policy)],
+        RESOLVER: [f"{_to(address)} {protocol} dport {port} accept" for address, protocol, port in asked],
+    }
+    chains = (
+        f"  chain from_{link} {{\n{block(_verdicts(policy, rules, dials_out=link == GATEWAY), 4)}\n  }}\n"
+        for link, rules in openings.items()
+    )
+    return f"""{HEADER}{_replace(TABLE)} {{
+{block(_sets(policy, dials_out=True))}
+{_refusal()}
+{block(chains)}
+  chain forward {{
+    type filter hook forward priority filter; policy drop;
+    ct direction reply accept
+{block((f'iifname "{link}" goto from_{link}' for link in openings), 4)}
+  }}
+
+  chain inbound {{
+    type filter hook input priority filter; policy drop;
+    ct direction reply accept comment "to the relay of a published port"
+    iifname {{ "lo", "{UPLINK}" }} accept
+{block(_IPV6_ITSELF, 4)}
+    goto refuse
+  }}
+
+  chain leave {{
+    type nat hook postrouting priority 100; policy accept;
+    oifname "{UPLINK}" masquerade
+  }}
+}}
+"""
+
+
+def publishing_rules(published: Sequence[int]) -> str:
+    """An addition to an executor's firewall, for servers that listen on 127.0.0.1 alone."""
+    return f"""
+{_replace(f"{TABLE}_published")} {{
+  chain to_loopback {{
+    type nat hook prerouting priority -100; policy accept;
+{block((f"meta nfproto ipv4 tcp dport {port} dnat ip to {LOOPBACK[4]}" for port in published), 4)}
+  }}
+}}
+"""
+
+
 def require_enforceable(policy: Policy) -> None:
     """With direct egress only the firewall stands between the pod and a stranger, and it sees no names."""
     if policy.egress == "direct" and policy.partner_set.restricts and policy.partner_set.open_ranges is None:
@@ -56,17 +113,8 @@ def require_enforceable(policy: Policy) -> None:
 
 
 def _table(policy: Policy, openings: list[str], dials_out: bool, more: str = "") -> str:
-    sets = [_set(f"forbidden{f}", f, list(_elements(policy.table.spans[f]))) for f in FAMILIES]
-    if isinstance(policy, BalancedPolicy):
-        sets += [_set(f"pods{f}", f, [f"{n}," for n in policy.pod_ranges if n.version == f]) for f in FAMILIES]
-    rules = [f'{_IP[f]} daddr @forbidden{f} counter goto refuse comment "forbidden range"' for f in FAMILIES]
-    if dials_out and (ranges := policy.partner_set.open_ranges) is not None:
-        sets += [_set(f"partners{f}", f, [f"{n}," for n in ranges if n.version == f]) for f in FAMILIES]
-        rules += [f'{_IP[f]} daddr @partners{f} tcp dport {ports.HTTPS} accept comment "partners"' for f in FAMILIES]
-    elif dials_out:
-        rules += [f'tcp dport {ports.HTTPS} accept comment "public HTTPS"']
     return f"""{_replace(TABLE)} {{
-{block(sets)}
+{block(_sets(policy, dials_out))}
   # Only a connection whose SYN came in here counts as inbound. Conntrack's direction alone would not do:
   # it guesses for flows that are older than these rules.
   chain inbound {{
@@ -74,23 +122,61 @@ def _table(policy: Policy, openings: list[str], dials_out: bool, more: str = "")
     tcp flags & (syn | ack) == syn ct state new ct mark set ct mark | {_INBOUND}
   }}
 
-  chain refuse {{
-    meta l4proto tcp reject with tcp reset
-    reject with icmpx port-unreachable
-  }}
-{more}
+{_refusal()}{more}
   chain egress {{
     type filter hook output priority filter; policy drop;
     ct direction reply ct mark & {_INBOUND} != 0 accept comment "replies to inbound requests and kubelet probes"
     oif lo tcp flags & rst == rst accept comment "our own refusals"
     oif lo ct state related meta l4proto {{ icmp, icmpv6 }} accept comment "our own refusals"
-    icmpv6 type {{ nd-neighbor-solicit, nd-neighbor-advert, nd-router-solicit }} ip6 hoplimit 255 accept comment "IPv6"
-    icmpv6 type mld2-listener-report ip6 daddr ff02::16 accept comment "IPv6"
+{block(_IPV6_ITSELF, 4)}
 
-{block([*openings, "", *rules], 4)}
-    counter goto refuse comment "everything else"
+{block(_verdicts(policy, openings, dials_out), 4)}
   }}
 }}
+"""
+
+
+def _sets(policy: Policy, dials_out: bool) -> Iterator[str]:
+    yield from (_set(f"forbidden{f}", f, list(_elements(policy.table.spans[f]))) for f in FAMILIES)
+    if isinstance(policy, BalancedPolicy):
+        yield from (_set(f"pods{f}", f, [f"{n}," for n in policy.pod_ranges if n.version == f]) for f in FAMILIES)
+    if dials_out and (ranges := policy.partner_set.open_ranges) is not None:
+        yield from (_set(f"partners{f}", f, [f"{n}," for n in ranges if n.version == f]) for f in FAMILIES)
+
+
+def _verdicts(policy: Policy, openings: list[str], dials_out: bool) -> Iterator[str]:
+    yield from (*openings, "")
+    yield from (f'{_IP[f]} daddr @forbidden{f} counter goto refuse comment "forbidden range"' for f in FAMILIES)
+    if dials_out and policy.partner_set.open_ranges is not None:
+        yield from (f'{_IP[f]} daddr @partners{f} tcp dport {ports.HTTPS} accept comment "partners"' for f in FAMILIES)
+    elif dials_out:
+        yield f'tcp dport {ports.HTTPS} accept comment "public HTTPS"'
+    yield 'counter goto refuse comment "everything else"'
+
+
+def _refusal() -> str:
+    """`log_firewall.py` reads the sets and the counter."""
+    key, bounds = "inet_proto . inet_service", f"flags dynamic, timeout; timeout {_RECORDED_FOR}; size {_RECORDED}"
+    sets = (f"set refused{f} {{ type ipv{f}_addr . {key}; {bounds}; }}" for f in FAMILIES)
+    updates = (
+        f"meta l4proto {protocols} update @refused{f} {{ {_IP[f]} daddr . meta l4proto . {port} counter }} return"
+        for protocols, port in (("{ tcp, udp }", "th dport"), ("!= { tcp, udp }", "th dport & 0"))
+        for f in FAMILIES
+    )
+    return f"""  # Where refused flows were going. A scan fills these and no more, and the rest is only counted.
+{block(sets, 2)}
+  counter overflow {{ }}
+  chain record {{
+    {_PROBE} return
+{block(updates, 4)}
+    counter name overflow
+  }}
+
+  chain refuse {{
+    ct state new jump record
+    meta l4proto tcp reject with tcp reset
+    reject with icmpx port-unreachable
+  }}
 """
 
 

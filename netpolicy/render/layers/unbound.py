@@ -32,13 +32,6 @@ _BUILT_IN_ZONES = ("home.arpa", "127.in-addr.arpa", "1" + ".0" * 31 + ".ip6.arpa
 # The exceptions' names are a response policy zone, which matches exact names and can be replaced in one step.
 _EXCEPTIONS = "exceptions.rpz"
 _FOLLOWER, _FOLLOWED = "follow_names.py", "followed.json"
-_WRITABLE = "/dev/shm"  # the one such folder in a read-only container
-_CONTROL = f"""
-# For {_FOLLOWER}, which rewrites that zone.
-remote-control:
-  control-enable: yes
-  control-interface: "{_WRITABLE}/unbound.sock"
-"""
 
 
 @dataclass(frozen=True)
@@ -53,8 +46,11 @@ class ClusterNames:
     """The domains under which an unguarded pod tries a name there. The last is the cluster's own."""
 
 
-def unbound_files(policy: Policy, cluster: ClusterNames | None = None) -> dict[str, str]:
-    """unbound.conf and the files that it names, to be read from the working directory."""
+def unbound_files(policy: Policy, cluster: ClusterNames | None = None, writable: str = "/dev/shm") -> dict[str, str]:
+    """unbound.conf and the files that it names, to be read from the working directory.
+
+    `writable` is a folder. A read-only container has only the default.
+    """
     cluster = cluster or ClusterNames()
     names = {*cluster.services, *(peer.host for peer in policy.moving_exceptions)}
     closed_above = {name for name in names if not _subdomains_resolve(name, policy)}
@@ -68,12 +64,13 @@ def unbound_files(policy: Policy, cluster: ClusterNames | None = None) -> dict[s
             f"{name} {RECORD_TYPES[a.version]} {a}" for name, addresses in cluster.services.items() for a in addresses
         ]
         zone = _zone(_EXCEPTIONS, records)
-        files |= _following(policy, cluster, zone) if policy.moving_exceptions else {_EXCEPTIONS: zone}
-        zones[_EXCEPTIONS] = f"{_WRITABLE}/{_EXCEPTIONS}" if policy.moving_exceptions else _EXCEPTIONS
+        file = zones[_EXCEPTIONS] = f"{writable}/{_EXCEPTIONS}" if policy.moving_exceptions else _EXCEPTIONS
+        files |= _following(policy, cluster, zone, file) if policy.moving_exceptions else {file: zone}
     if halves := list(_unlisted_halves(policy.partner_set.open_patterns or frozenset(), closed_above)):
         files["partners.rpz"] = _zone("partners.rpz", halves)
         zones["partners.rpz"] = "partners.rpz"
-    return {"unbound.conf": _config(policy, closed_above, zones), **files}
+    control = _control(writable) if policy.moving_exceptions else ""
+    return {"unbound.conf": _config(policy, closed_above, zones) + control, **files}
 
 
 def launcher(files: Mapping[str, str]) -> list[str]:
@@ -86,9 +83,11 @@ def _subdomains_resolve(name: str, policy: Policy) -> bool:
     return not policy.is_internal(name) and (patterns is None or not patterns.isdisjoint(patterns_for(f"*.{name}")))
 
 
-def _following(policy: Policy, cluster: ClusterNames, zone_head: str) -> dict[str, str]:
+def _following(policy: Policy, cluster: ClusterNames, zone_head: str, zone_file: str) -> dict[str, str]:
     def asked_as(name: str) -> list[str]:
-        searched = cluster.search if cluster.dns and not name.endswith(f".{cluster.search[-1]}") else ()
+        searched = (
+            cluster.search if cluster.dns and cluster.search and not name.endswith(f".{cluster.search[-1]}") else ()
+        )
         return list(filter(canonical_name, [*(f"{name}.{domain}" for domain in searched), name]))
 
     ranges = policy.moving_ranges
@@ -97,7 +96,7 @@ def _following(policy: Policy, cluster: ClusterNames, zone_head: str) -> dict[st
         "asked_as": {name: asked_as(name) for name in ranges},
         "servers": [(str(a), "") for a in cluster.dns] or [(str(u.address), u.tls_name) for u in policy.upstreams],
         "zone": _EXCEPTIONS,
-        "zone_file": f"{_WRITABLE}/{_EXCEPTIONS}",
+        "zone_file": zone_file,
         "zone_head": zone_head,
     }
     return {_FOLLOWED: json.dumps(config, indent=1) + "\n", _FOLLOWER: program(_FOLLOWER)}
@@ -160,7 +159,16 @@ auth-zone:
   name: "{_OWN_ZONE}."
   zonefile: "verify.zone"
   for-downstream: no
-{response_policy}{_CONTROL if policy.moving_exceptions else ""}"""
+{response_policy}"""
+
+
+def _control(writable: str) -> str:
+    return f"""
+# For {_FOLLOWER}, which rewrites that zone.
+remote-control:
+  control-enable: yes
+  control-interface: "{writable}/unbound.sock"
+"""
 
 
 def _sinks(policy: Policy) -> Iterator[str]:

@@ -46,11 +46,15 @@ def pod_files(guard: Guard) -> dict[str, str]:
         mode="json", exclude_defaults=True, exclude=_FOR_CLIENTS - _JOINED
     )
     return {
-        POLICY_FILE: compact(guard.policy.model_dump(mode="json", exclude_defaults=True, include=_FOR_CLIENTS)),
+        POLICY_FILE: clients_policy_file(guard.policy),
         RULES_FILE: executor_rules(guard.firewall_policy),
         IMAGE_FILE: guard.options.image,
         RECORD_FILE: json.dumps({"facts": facts, "declared": declared}, indent=1) + "\n",
     }
+
+
+def clients_policy_file(policy: Policy) -> str:
+    return compact(policy.model_dump(mode="json", exclude_defaults=True, include=_FOR_CLIENTS))
 
 
 def read_pod_files(files: Mapping[str, str], namespace: str) -> Deployed:

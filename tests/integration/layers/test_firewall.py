@@ -4,12 +4,14 @@ import json
 import socket
 import subprocess
 import threading
+from collections import Counter
 from contextlib import suppress
 
 import pytest
 
 from netpolicy import Policy
 from netpolicy.core.ports import PROBE_SOURCES
+from netpolicy.programs.log_firewall import new_refusals
 from netpolicy.render.layers.nftables import executor_rules
 from netpolicy.verify.prober import connect, https, lookup
 from tests.lab.cache import run
@@ -131,6 +133,45 @@ def test_the_hosts_own_namespace_is_refused_unless_told(apply):
     assert (refused.returncode, "--allow-host" in refused.stderr, nft("list", "tables")) == (2, True, "")
     assert within("agent", apply, "--netns", "agent", "--allow-host").returncode == 0
     assert "netpolicy" in nft("list", "tables")
+
+
+def test_apply_works_where_the_first_process_cannot_be_read(apply, tmp_path):
+    apply()
+    nft("flush", "ruleset")
+    blind = ("setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace")
+    assert subprocess.run([*blind, "readlink", "/proc/1/ns/net"]).returncode == 1
+    run(*blind, "netpolicy", "apply", "--netns", "agent", "--policy", tmp_path / "policy.json")
+    assert "netpolicy" in nft("list", "tables")
+
+
+def test_a_namespace_whose_packets_come_from_a_sandbox_is_refused(apply):
+    """gVisor opens a packet socket, as a capture does, and then takes the link's addresses for its own stack."""
+    with within("agent", socket.socket, socket.AF_PACKET, socket.SOCK_RAW) as packets:
+        within("agent", packets.bind, ("eth0", 3))
+        assert apply().returncode == 0
+        within("agent", run, "ip", "address", "flush", "eth0", "scope", "global")
+        done = apply()
+    assert (done.returncode, "link eth0 of namespace 'agent' belongs to a sandbox" in done.stderr) == (2, True)
+
+
+def test_a_namespace_that_holds_a_virtual_machines_tap_is_refused(apply):
+    within("agent", run, "ip", "tuntap", "add", "tap0", "mode", "tap")
+    assert "link tap0" in apply().stderr
+
+
+def test_a_scan_fills_the_record_of_refusals_and_no_more(apply):
+    apply()
+    told = Counter()
+    assert reach(DECOYS["metadata"], 80) == reach(DECOYS["metadata"], 80) == "ECONNREFUSED"
+    assert reach(DECOYS["private6"], 53, udp=True) == reach(DECOYS["azure"], sources=PROBE_SOURCES) == "ECONNREFUSED"
+    assert [line.rpartition(" ago=")[0] for line in within("agent", new_refusals, told)] == [
+        f"denial=refused to={DECOYS['metadata']} protocol=tcp port=80 count=2",
+        f"denial=refused to={DECOYS['private6']} protocol=udp port=53 count=1",
+    ]
+    assert within("agent", lambda: {connect(DECOYS["private"], port) for port in range(1, 1501)}) == {"ECONNREFUSED"}
+    *destinations, overflow = within("agent", new_refusals, told)
+    assert (len(destinations), overflow) == (1023, "denial=overflow count=477 ago=0")
+    assert within("agent", new_refusals, told) == []
 
 
 def test_the_rules_load_in_a_user_namespace():
