@@ -17,6 +17,7 @@ demo: install
 LANES := $(MAKE) --jobs=2 --keep-going --output-sync=line
 egress = $(patsubst %,tests/egress/test_%.py,$(1))
 UPDATES := $(call egress,upgrade updates failed_updates ownership)
+SANDBOXES := $(call egress,root trial without_a_firewall)
 
 test: lint
 ifeq ($(shell id -u),0)
@@ -29,7 +30,8 @@ endif
 
 test-all: test
 	CNI=cilium KUBERNETES=1.37 $(LAB) true
-	$(LANES) lane-updates lane-scenarios lane-1.37 lane-cilium
+	$(BIN)/python -c 'from tests.lab import sandboxes; sandboxes.install()'
+	$(LANES) lane-updates lane-scenarios lane-sandboxes lane-1.37 lane-cilium
 
 lane-controls:
 	$(LAB) pytest tests/egress -m "not long" --ignore=$(call egress,lived_in)
@@ -44,7 +46,10 @@ lane-updates:
 	$(LAB) pytest $(UPDATES)
 
 lane-scenarios:
-	$(LAB) pytest tests/egress -m long $(addprefix --ignore=,$(UPDATES))
+	$(LAB) pytest tests/egress -m long $(addprefix --ignore=,$(UPDATES) $(SANDBOXES))
+
+lane-sandboxes:
+	$(LAB) pytest $(SANDBOXES) -m long
 
 lane-1.37:
 	KUBERNETES=1.37 $(LAB) pytest tests/integration/cluster
@@ -53,6 +58,7 @@ lane-1.37:
 
 lane-cilium:
 	CNI=cilium $(LAB) pytest $(call egress,deployment) $(call egress,broken_layers)::test_one_layer_fails $(call egress,cilium)
+	CNI=cilium $(LAB) pytest $(call egress,without_a_firewall)
 
 unit: install
 	$(BIN)/pytest --quiet --numprocesses=auto --dist=worksteal tests/unit

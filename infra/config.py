@@ -45,6 +45,8 @@ class StackConfig(Policy):
     removing: bool = False
     enforce: bool = True
     inject: bool = True
+    firewall: bool = True
+    allow_root: bool = False
     socket_balancing: bool | None = None
     deny_api_host: bool = True
     image_pull_secrets: tuple[str, ...] = ()

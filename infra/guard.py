@@ -21,9 +21,10 @@ from netpolicy.render import layout
 from netpolicy.render.admission.validation import registries_of
 from netpolicy.render.facts import KEEP_IMAGES, Options
 from netpolicy.render.guard import egress_of, require_intent
+from netpolicy.render.pod.aliases import with_host_aliases
 from netpolicy.render.pod.refusals import refusals
 from netpolicy.render.pod.registries import checked_registries
-from netpolicy.render.pod.spec import protect, with_host_aliases
+from netpolicy.render.pod.spec import protect
 from netpolicy.render.server_options import ServerOptions
 from netpolicy.verify.drift import ALL_UNDER_THE_GUARD
 from netpolicy.verify.path import approved_url
@@ -54,6 +55,8 @@ class EgressGuard(pulumi.ComponentResource):
         removing: bool = False,
         enforce: bool = True,
         inject: bool = True,
+        firewall: bool = True,
+        allow_root: bool = False,
         socket_balancing: bool | None = None,
         deny_api_host: bool = True,
         image_pull_secrets: Sequence[str] = (),
@@ -69,6 +72,8 @@ class EgressGuard(pulumi.ComponentResource):
         :param removing: The first step of taking the guard off. Guarded pods go on working, and others may start.
         :param enforce: False deploys the servers and leaves pods alone, so that workloads can be guarded beforehand.
         :param inject: Guard every new pod as it is made, if the cluster serves MutatingAdmissionPolicy.
+        :param firewall: False where pods cannot have nftables, as under gVisor. That is weaker.
+        :param allow_root: Admit containers that run as root, or as a named user.
         :param socket_balancing: Whether the CNI balances Services inside pods' sockets. By default it is found out.
         :param deny_api_host: False if the kubeconfig's server is a shared front end, and not the control plane.
         :param image_pull_secrets: For `image`. Each is the `name` of a Secret in `namespace`, or `elsewhere/name`.
@@ -88,6 +93,8 @@ class EgressGuard(pulumi.ComponentResource):
             removing=removing,
             enforced=enforce,
             inject=inject,
+            firewall=firewall,
+            allow_root=allow_root,
             keep_images=keep_images,
             socket_balancing=socket_balancing,
             deny_api_host=deny_api_host,
@@ -118,11 +125,9 @@ class EgressGuard(pulumi.ComponentResource):
             if options.removing:
                 return with_host_aliases(as_manifest(plain), policy)
             registries = registries_of(guard) if options.in_force and self._update.known else None
-            if reasons := refusals(as_manifest(plain), registries=registries):
+            if reasons := refusals(as_manifest(plain), guard, registries=registries):
                 raise PolicyError(f"cannot be guarded: {layout.some_of(reasons, '; ')}")
-            guarded = protect(
-                as_manifest(plain), policy, options.image, guard.carried.restart_mark, options.pull_secrets
-            )
+            guarded = protect(as_manifest(plain), guard, guard.carried.restart_mark)
             return guarded if self._update.known else _UNKNOWN
 
         return pulumi.Output.all(spec, self._finished).apply(lambda values: protected(values[0]))

@@ -19,6 +19,7 @@ from netpolicy import PolicyError
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.pod_security import command_to_put_back, put_back
 from netpolicy.render.layout import NAME, POD_SECURITY_LABEL, servers_namespace
+from netpolicy.render.pod.modes import modes_of
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Namespaces:
     def settle_pod_security(self, cluster: Cluster) -> list[str]:
         """Puts back a level that was lifted, once it would refuse no workload's next pod. Gives what is left to do."""
         options, command = self.plan.options, command_to_put_back(self.plan.namespaces.get("executors"))
-        if command and options.removing and not self.plan.running.has_guarded_workloads:
+        is_needed = options.allow_root or any(mode.has_firewalls for mode in modes_of(self.plan.guard))
+        if command and not (self.plan.running.has_guarded_workloads if options.removing else is_needed):
             put_back(cluster, options.namespace)
         elif command and options.removing:
             return [

@@ -14,10 +14,11 @@ from netpolicy.cluster.deployed import find_deployed
 from netpolicy.cluster.planning import planned_guard
 from netpolicy.cluster.running_pods import RunningPods, running_pods
 from netpolicy.render.facts import PLACEHOLDERS, Options
-from netpolicy.render.guard import Guard, services_for
-from netpolicy.render.layout import NAME, RESOLVER, RULES_FILE, Manifest, servers_namespace
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import NAME, RESOLVER, Manifest, servers_namespace
 from netpolicy.render.manifests.objects import Manifests, manifests
 from netpolicy.render.manifests.pod_config import Deployed
+from netpolicy.render.pod.modes import mode_of, roles_of
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Plan:
     @property
     def is_new_to_pods(self) -> bool:
         """Whether it has a policy, an image or rules that no pod has tried."""
-        planned = self.guard.policy, self.options.image, self.manifests.pod_config["data"][RULES_FILE]
+        planned = self.guard.policy, self.options.image, mode_of(self.guard).settings(self.guard)
         return not self.previous or planned != (
             self.previous.guard.policy,
             self.previous.guard.options.image,
@@ -74,8 +75,12 @@ class Plan:
         )
 
     @property
+    def changes_the_mode(self) -> bool:
+        return self.previous is not None and mode_of(self.previous.guard) is not mode_of(self.draft)
+
+    @property
     def moves_the_way_out(self) -> bool:
-        return self.previous is not None and self.previous.guard.path != self.guard.path
+        return self.previous is not None and (self.changes_the_mode or self.previous.guard.path != self.guard.path)
 
     @property
     def comes_into_force(self) -> bool:
@@ -101,8 +106,8 @@ class Plan:
 
 def plan_without_a_cluster(request: Request, image: str) -> Plan:
     """For the preview of a program that has yet to make its cluster."""
-    addresses = {role: PLACEHOLDERS[role] for role in services_for(request.options.egress)}
     draft = Guard(request.intent, request.options.but(image=image))
+    addresses = {role: PLACEHOLDERS[role] for role in roles_of(draft)}
     draft = draft.with_found(socket_balancing=request.options.socket_balancing, **addresses)
     return Plan(draft, dict.fromkeys(("servers", "executors"), Ownership.MISSING))
 
@@ -132,8 +137,8 @@ def make_plan(cluster: Cluster, request: Request, image: str | None) -> Plan:
 
 
 def require_room(cluster: Cluster, plan: Plan) -> None:
-    """Only of a guard that is yet to be enforced. One that is enforced must stay free to be updated."""
-    if not plan.was_in_force and not plan.options.removing:
+    """Only for a guard or a mode that is yet to be enforced. One that is enforced must stay free to be updated."""
+    if (plan.changes_the_mode or not plan.was_in_force) and not plan.options.removing:
         policies = obstacles.among_network_policies(cluster, plan.options.namespace) if plan.comes_into_force else {}
         obstacles.require_none(policies | obstacles.among_admission_rules(cluster, plan.draft))
 

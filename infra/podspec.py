@@ -12,9 +12,9 @@ _KEYS = (
     "allowPrivilegeEscalation", "appArmorProfile", "configMap", "devicePath", "dnsConfig", "dnsPolicy", "downwardAPI",
     "emptyDir", "hostAliases", "hostPath", "hostPort", "hostProcess", "httpGet", "imagePullPolicy", "imagePullSecrets",
     "initContainers", "livenessProbe", "mountPath", "persistentVolumeClaim", "postStart", "preStop", "procMount",
-    "readinessProbe", "runAsNonRoot", "runAsUser", "seLinuxOptions", "seccompProfile", "securityContext",
-    "startupProbe", "subPath", "subPathExpr", "tcpSocket", "terminationMessagePath", "valueFrom", "volumeDevices",
-    "volumeMounts", "windowsOptions",
+    "readinessProbe", "runAsNonRoot", "runAsUser", "runtimeClassName", "seLinuxOptions", "seccompProfile",
+    "securityContext", "startupProbe", "subPath", "subPathExpr", "tcpSocket", "terminationMessagePath", "valueFrom",
+    "volumeDevices", "volumeMounts", "windowsOptions",
 )  # fmt: skip
 _SPELLING = {to_snake(key): key for key in _KEYS}
 # The keys in these maps are the user's own.

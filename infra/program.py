@@ -27,6 +27,8 @@ def main() -> None:
         removing=config.removing,
         enforce=config.enforce,
         inject=config.inject,
+        firewall=config.firewall,
+        allow_root=config.allow_root,
         socket_balancing=config.socket_balancing,
         deny_api_host=config.deny_api_host,
         image_pull_secrets=config.image_pull_secrets,

@@ -26,12 +26,13 @@ _TYPES: dict[str, Any] = {
     "Deployment": k8s.apps.v1.Deployment,
     "NetworkPolicy": k8s.networking.v1.NetworkPolicy,
     "PodDisruptionBudget": k8s.policy.v1.PodDisruptionBudget,
+    "Role": k8s.rbac.v1.Role,
     "Secret": k8s.core.v1.Secret,
     "Service": k8s.core.v1.Service,
     "ValidatingAdmissionPolicy": k8s.admissionregistration.v1.ValidatingAdmissionPolicy,
     "ValidatingAdmissionPolicyBinding": k8s.admissionregistration.v1.ValidatingAdmissionPolicyBinding,
 }
-_ARGUMENTS = {"spec": "spec", "data": "data", "binaryData": "binary_data", "immutable": "immutable", "type": "type"}
+_ARGUMENTS = {"binaryData": "binary_data", **{key: key for key in ("spec", "data", "immutable", "type", "rules")}}
 
 
 def resource(name: str, rendered: Manifest, opts: pulumi.ResourceOptions, *, known: bool = True) -> Any:

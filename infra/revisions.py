@@ -8,7 +8,7 @@ rollback finds the other checksum in the cluster and raises the count, which is 
 import json
 
 from netpolicy.render.layout import NAME, Manifest
-from netpolicy.render.pod.spec import checksum
+from netpolicy.render.text import checksum
 
 REVISION = f"{NAME}/revision"
 

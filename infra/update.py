@@ -31,10 +31,11 @@ from netpolicy.cluster.adoption import workloads_at_risk
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.cluster.balancing import warnings_on_ranges, with_balancing
 from netpolicy.cluster.workloads import wait_for_rollout
-from netpolicy.render.layout import RULES_FILE, Manifest, manifest
+from netpolicy.render.layout import Manifest, manifest
 from netpolicy.render.manifests.servers import mounted_config
+from netpolicy.render.pod.modes import mode_of
 from netpolicy.verify.node_trial import naming_the_cause, require_room_for_the_servers, sees_socket_balancing
-from netpolicy.verify.notes import notes_on_policies, notes_on_what_stays
+from netpolicy.verify.notes import notes_on_older_pods, notes_on_policies, notes_on_what_stays
 from netpolicy.verify.way_out import prove_beside_the_servers, prove_in_the_namespace
 
 _SECONDS_FOR_A_NAMESPACE = 30
@@ -84,6 +85,8 @@ class Update:
             await steps.on_cluster(lambda cluster: self._prove_the_servers(cluster, deployments))
         switch = Switch(steps, self._namespaces, self.plan, self.known)
         self.latest, self.plan = await switch.run(), switch.plan
+        roles = self.plan.manifests.roles.items()
+        await steps.add(resources.resource(f"{self._prefix}-denials-{k}", role, steps.options()) for k, role in roles)
         if not options.removing:
             moved = self.plan.moves_the_way_out
             self._warn(await steps.on_cluster(lambda cluster: prove_in_the_namespace(cluster, self.plan.guard, moved)))
@@ -93,6 +96,8 @@ class Update:
         self._warn(await steps.on_cluster(self._namespaces.settle_pod_security))
         if self.plan.was_in_force and options.in_force:
             self._warn(await steps.on_cluster(lambda cluster: notes_on_policies(cluster, options.namespace)))
+        if not options.removing and (cluster := steps.cluster) and self.known:
+            self._warn(await asyncio.to_thread(list, notes_on_older_pods(cluster, self.plan.guard)))
         self._warn(notes_on_what_stays(self.plan.guard, self.plan.running))
 
     def _warn(self, warnings: Iterable[str] | None) -> None:
@@ -138,7 +143,7 @@ class Update:
         """Gives the plan with what a pod saw there. That is recorded, so later updates and previews need no pod."""
         plan, known = self.plan, self.plan.draft.found.socket_balancing is not None
         require_room_for_the_servers(cluster, plan.guard)
-        if plan.previous and known:
+        if (plan.previous and known) or not mode_of(plan.draft).has_firewalls:
             return plan
         seen = sees_socket_balancing(cluster, plan.draft)
         if known:
@@ -205,8 +210,9 @@ class Update:
                 metadata = deployment["metadata"]
                 wait_for_rollout(cluster, metadata["namespace"], metadata["name"], impatient=True)
         if plan.is_new_to_pods:
-            rules = rendered.pod_config["data"][RULES_FILE]
-            prove_beside_the_servers(cluster, plan.guard, rules, with_proxy=plan.moves_the_way_out)
+            prove_beside_the_servers(
+                cluster, plan.guard, rendered.pod_config["data"], with_proxy=plan.moves_the_way_out
+            )
 
     @property
     def known(self) -> bool:

@@ -147,6 +147,6 @@ def apply_rules(policy: Policy, namespace: Namespace, *, allow_host: bool = Fals
     elif link := namespace.link_of_a_sandbox():
         raise NamespaceError(
             f"link {link} of {namespace.label} belongs to a sandbox or a virtual machine, whose packets these rules "
-            "would never see; start it under `netpolicy run`, which also judges them on the far end of the link"
+            "would never see; guard it from outside, as `firewall: false` does in a cluster"
         )
     namespace.load(rules)

@@ -25,20 +25,19 @@ def denials(
 ) -> None:
     """Tell which calls were denied lately, by which layer and why, and what would allow them.
 
-    It changes nothing, and shows no callback's hostname. Exits with 0 if it saw no denial, 1 if it saw one, and 2 if
-    it could not run.
+    It shows no callback's hostname. If it may, it gives each pod an ephemeral container that logs what the firewall
+    refuses. Exits with 0 if it saw no denial, 1 if it saw one or one of a list on trial, and 2 if it could not run.
 
     \b
     Example: netpolicy denials --namespace agents --since 10m
     """
     from netpolicy.cluster.api import Cluster
-    from netpolicy.denials.logs import Logs
     from netpolicy.denials.namespace import recent_denials
 
     namespace, seconds = checked_namespace(namespace), _seconds(since)
-    report = recent_denials(Cluster(kubeconfig, context), Logs(kubeconfig, context), namespace, seconds, pod)
+    report = recent_denials(Cluster(kubeconfig, context), namespace, seconds, pod)
     show(as_json, report.as_json(), *report.as_lines())
-    raise typer.Exit(1 if report.denials else 0)
+    raise typer.Exit(0 if report.ok else 1)
 
 
 def _seconds(text: str) -> int:

@@ -12,7 +12,7 @@ import dns.resolver
 
 from netpolicy.core.category import SEEN_BY_THE_CLIENT_ALONE, Category
 from netpolicy.core.names import canonical_name
-from netpolicy.core.peers import NEVER_OPENED, AnyDependency, Dependency, ServiceDependency
+from netpolicy.core.peers import NEVER_OPENED, AnyDependency, Dependency, LocalhostPorts, ServiceDependency
 from netpolicy.core.policy import Policy
 from netpolicy.core.ports import HTTPS
 from netpolicy.core.ranges import Address
@@ -124,12 +124,13 @@ def _adjusted_for_exceptions(finding: Finding, host: str, port: int | None, poli
     if finding.allowed or not (peers := [peer for peer in policy.exceptions if _exception_covers(peer, host, policy)]):
         return finding
     opened = {peer.port for peer in peers}
-    passed = set() if all(isinstance(peer, Dependency) for peer in peers) else {Layer.RESOLVER}
-    if port and port not in NEVER_OPENED and not opened.isdisjoint((port, None)):
+    passed = set() if all(isinstance(peer, Dependency | LocalhostPorts) for peer in peers) else {Layer.RESOLVER}
+    in_a_range = any(port in peer.ports for peer in peers if isinstance(peer, LocalhostPorts))
+    if port and port not in NEVER_OPENED and (in_a_range or not opened.isdisjoint((port, None))):
         passed |= {Layer.NFTABLES, Layer.NETWORKPOLICY}
     elif finding.category == Category.INTERNAL_NAME and passed:  # the name has an address, which the others refuse
         finding = replace(finding, layers=_layers(Category.CLUSTER, policy, False))
-    what = "its ports" if None in opened else f"port {', '.join(map(str, sorted(filter(None, opened))))}"
+    what = "its ports" if None in opened else f"port {', '.join(sorted(map(str, opened)))}"
     rule = f"{finding.rule} (an exception opens {what} to the pod, never to a callback)"
     return replace(finding, rule=rule, layers=[layer for layer in finding.layers if layer not in passed])
 
@@ -137,6 +138,8 @@ def _adjusted_for_exceptions(finding: Finding, host: str, port: int | None, poli
 def _exception_covers(peer: AnyDependency, host: str, policy: Policy) -> bool:
     if isinstance(peer, ServiceDependency):
         return host == peer.host or f"{host}.".startswith(f"{peer.host}.svc.")
+    if isinstance(peer, LocalhostPorts):
+        return host in (peer.host, "127.0.0.1", "::1")
     with suppress(ValueError):
         address = ip_address(host)
         return address == peer.address if isinstance(peer, Dependency) else contains(policy.ranges_of(peer), address)

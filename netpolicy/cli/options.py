@@ -24,3 +24,5 @@ GuardFile = Annotated[
 DenyApiHost = Annotated[
     bool, typer.Option(help="Count the kubeconfig's server as the control plane. Not for a shared front end.")
 ]
+Firewall = Annotated[bool, typer.Option(help="As the stack key. Without the firewall the guard is weaker.")]
+AllowRoot = Annotated[bool, typer.Option("--allow-root", help="As for a stack with allow_root.")]

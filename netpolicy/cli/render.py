@@ -6,16 +6,18 @@ from typing import Annotated, Any
 import typer
 
 from netpolicy.cli.inputs import load_policy
-from netpolicy.cli.options import Context, DenyApiHost, Json, Kubeconfig, PolicyFile
+from netpolicy.cli.options import AllowRoot, Context, DenyApiHost, Firewall, Json, Kubeconfig, PolicyFile
 from netpolicy.cli.output import show
 from netpolicy.core.errors import GuardError
+from netpolicy.render.facts import PLACEHOLDERS
 from netpolicy.render.guard import Guard, egress_of, services_for
-from netpolicy.render.layout import CANARY, DEFAULT_NAMESPACE, GATEWAY, RESOLVER, checked_namespace
+from netpolicy.render.layout import CANARY, DEFAULT_NAMESPACE, GATEWAY, RESOLVER, SERVICES, STEERING, checked_namespace
 from netpolicy.render.manifests.files import every_file
+from netpolicy.render.pod.modes import mode_of
 
 
 def _address_of(role: str) -> Any:
-    return typer.Option(f"--{role}", metavar="ADDRESS", help=f"A free Service address for the {role}. One a family.")
+    return typer.Option(f"--{role}", metavar="ADDRESS", help=f"A free address for the Service {role}. One a family.")
 
 
 def render(
@@ -28,6 +30,9 @@ def render(
     resolver: Annotated[list[str] | None, _address_of(RESOLVER)] = None,
     gateway: Annotated[list[str] | None, _address_of(GATEWAY)] = None,
     canary: Annotated[list[str] | None, _address_of(CANARY)] = None,
+    steering: Annotated[list[str] | None, _address_of(STEERING)] = None,
+    firewall: Firewall = True,
+    allow_root: AllowRoot = False,
     discover: Annotated[
         bool, typer.Option("--discover", help="Read the cluster's ranges, Services and images, as Pulumi does.")
     ] = False,
@@ -51,16 +56,21 @@ def render(
     Example: netpolicy render --policy policy.yaml --out review/
     """
     loaded = load_policy(policy)
-    given = {role: found for role, found in ((RESOLVER, resolver), (GATEWAY, gateway), (CANARY, canary)) if found}
-    if given:
-        needed = services_for(egress_of(loaded, direct=direct_egress))
-        if list(given) != needed:
-            raise GuardError(f"this way out needs the addresses {', '.join(f'--{role}' for role in needed)}")
-        loaded = loaded.model_copy(update=given)
-    guard = Guard.for_review(loaded, checked_namespace(namespace), image, direct=direct_egress)
-    guard = guard.with_options(
-        owns_namespace=create_namespace, socket_balancing=socket_balancing, deny_api_host=deny_api_host
+    named = {RESOLVER: resolver, GATEWAY: gateway, CANARY: canary, STEERING: steering}
+    given = {role: addresses for role, addresses in named.items() if addresses}
+    needed = [*services_for(egress_of(loaded, direct=direct_egress)), *([] if firewall else [STEERING])]
+    if given and list(given) != needed:
+        raise GuardError(f"this way out needs the addresses {', '.join(f'--{role}' for role in needed)}")
+    loaded = loaded.model_copy(update={role: given[role] for role in SERVICES if role in given})
+    guard = Guard.for_review(loaded, checked_namespace(namespace), image, direct=direct_egress).with_options(
+        owns_namespace=create_namespace,
+        firewall=firewall,
+        allow_root=allow_root,
+        socket_balancing=socket_balancing,
+        deny_api_host=deny_api_host,
     )
+    for role in mode_of(guard).services:
+        guard = guard.with_found(**{role: given.get(role) or getattr(guard.found, role) or PLACEHOLDERS[role]})
     if discover:
         guard = _as_in_the_cluster(guard, kubeconfig, context)
     else:

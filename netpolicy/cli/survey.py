@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from netpolicy.cli.inputs import load_policy
-from netpolicy.cli.options import Context, DenyApiHost, Json, Kubeconfig, PolicyFile
+from netpolicy.cli.options import AllowRoot, Context, DenyApiHost, Firewall, Json, Kubeconfig, PolicyFile
 from netpolicy.cli.output import show
+from netpolicy.render.facts import Options
+from netpolicy.render.guard import Guard, egress_of
 from netpolicy.render.layout import DEFAULT_NAMESPACE, checked_namespace
 
 
@@ -25,6 +27,8 @@ def survey(
             help="The guard's image: tried against admission, and a shell for pods with none.",
         ),
     ] = None,
+    firewall: Firewall = True,
+    allow_root: AllowRoot = False,
     deny_api_host: DenyApiHost = True,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -45,6 +49,15 @@ def survey(
     cluster = Cluster(kubeconfig, context)
     if sys.stderr.isatty():
         print(f"Watching the pods of namespace {namespace} for {seconds} s", file=sys.stderr)
-    report = survey_namespace(cluster, namespace, intent, seconds, image, deny_api_host=deny_api_host)
+    options = Options(
+        namespace=namespace,
+        image=image or "",
+        egress=egress_of(intent),
+        owns_namespace=False,
+        firewall=firewall,
+        allow_root=allow_root,
+        deny_api_host=deny_api_host,
+    )
+    report = survey_namespace(cluster, Guard(intent, options), seconds)
     show(as_json, report.as_json(), *report.as_lines())
     raise typer.Exit(0 if report.ok else 1)

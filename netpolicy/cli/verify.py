@@ -75,7 +75,9 @@ def verify(
 
 
 def _table(report: Verification) -> Table:
-    table = Table("", "Layer", "Check", "Result", box=None)
+    table = Table("", "Layer", "How", "Check", "Result", box=None)
     for check in report.checks:
-        table.add_row(Text(check.status, _COLOURS[check.status]), check.layer, Text(check.name), Text(check.detail))
+        table.add_row(
+            Text(check.status, _COLOURS[check.status]), check.layer, check.how, Text(check.name), Text(check.detail)
+        )
     return table

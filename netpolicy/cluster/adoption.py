@@ -1,6 +1,6 @@
 """Bringing the guard into a namespace whose pods are running.
 
-Those pods have no firewall and use the cluster's DNS, so the guard's NetworkPolicy would cut them off. They get a
+Those pods lack our container and use the cluster's DNS, so the guard's NetworkPolicy would cut them off. They get a
 label that it passes over. Admission keeps that label from every other pod, so it dies out as they are replaced.
 
 Invariant: a pod that the NetworkPolicy already holds is never let go.
@@ -13,8 +13,8 @@ from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.workloads import has_ended
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import MATCHES_NOTHING, NAME, PREDATES_LABEL, Manifest, describe, some_of
+from netpolicy.render.pod.modes import first_container_of
 from netpolicy.render.pod.refusals import refusals
-from netpolicy.render.pod.spec import firewall_of
 from netpolicy.render.workloads.templates import pod_templates
 
 _CONTROLLERS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
@@ -40,9 +40,9 @@ def spared_pods(cluster: Cluster, namespace: str) -> Iterator[Manifest]:
 
 
 def spare_running_pods(cluster: Cluster, namespace: str) -> None:
-    """Label the pods without a firewall, and no others. Admission must be in force, or more could follow."""
+    """Label the pods without the guard, and no others. Admission must be in force, or more could follow."""
     for pod in cluster.list("Pod", namespace):
-        if not has_ended(pod) and is_spared(pod) != (unguarded := not firewall_of(pod["spec"])):
+        if not has_ended(pod) and is_spared(pod) != (unguarded := not first_container_of(pod["spec"])):
             # With the uid, this cannot hit a StatefulSet's next pod of the same name.
             metadata = {"uid": pod["metadata"]["uid"], "labels": {PREDATES_LABEL: "true" if unguarded else None}}
             try:
@@ -58,9 +58,9 @@ def workloads_at_risk(cluster: Cluster, guard: Guard) -> list[str]:
     warnings, unguarded = [], []
     for workload in (each for kind in _CONTROLLERS for each in cluster.list(kind, guard.options.namespace)):
         for template in pod_templates(workload):
-            if reasons := refusals(template["spec"], template.get("metadata")):
+            if reasons := refusals(template["spec"], guard, template.get("metadata")):
                 warnings.append(f"new pods of {describe(workload)} will be refused: {some_of(reasons, '; ')}")
-            elif not guard.found.injection and not firewall_of(template["spec"]):
+            elif not guard.found.injection and not first_container_of(template["spec"]):
                 unguarded.append(describe(workload))
     if unguarded:
         warnings.append(
@@ -72,4 +72,4 @@ def workloads_at_risk(cluster: Cluster, guard: Guard) -> list[str]:
 
 def _unguarded_pods(cluster: Cluster, namespace: str) -> Iterator[Manifest]:
     """One that is shutting down counts, since it still answers its last requests."""
-    return (pod for pod in cluster.list("Pod", namespace) if not has_ended(pod) and not firewall_of(pod["spec"]))
+    return (pod for pod in cluster.list("Pod", namespace) if not has_ended(pod) and not first_container_of(pod["spec"]))

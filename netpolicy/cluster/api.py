@@ -9,6 +9,8 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
@@ -103,6 +105,32 @@ class Cluster:
         options |= {"container": container, "stdout": True, "stderr": True, "_preload_content": False}
         return self._call(f"{verb} in pod {pod}", lambda: stream.stream(method, pod, namespace, **options), False)
 
+    def log(
+        self, pod: Manifest, container: str, seconds: int, previous: bool = False
+    ) -> Iterator[tuple[datetime, str]]:
+        """Each line with the time at which its node took it. `previous` is the container's run before this one."""
+        path = _path_of(pod | {"kind": "Pod"}, "log")
+        query = {"container": container, "sinceSeconds": seconds, "timestamps": True, "previous": previous}
+        request = self._client.param_serialize(
+            "GET", path, query_params=list(query.items()), auth_settings=["BearerToken"]
+        )
+
+        def opened() -> Any:
+            if (response := self._client.call_api(*request, _request_timeout=30).response).status != 200:
+                refusal = client.ApiException(response.status, _message(response.read()) or response.reason)
+                refusal.headers = response.headers
+                raise refusal
+            return response
+
+        try:
+            with closing(self._call("read it", opened, changes_nothing=True)) as response:
+                for line in response:
+                    stamp, _, text = line.decode(errors="replace").rstrip().partition(" ")
+                    with suppress(ValueError):  # the kubelet's own remarks have no time
+                        yield datetime.fromisoformat(stamp), text
+        except urllib3.exceptions.HTTPError as error:
+            raise ClusterError(str(error)) from None
+
     def request(
         self, method: str, path: str, body: Manifest | None = None, query: Manifest | None = None, kind: str = _JSON
     ) -> Manifest:
@@ -158,6 +186,12 @@ class Cluster:
             raise ClusterError(f"cannot reach {self._client.configuration.host}{way}: {cause}") from None
 
 
+def _message(body: bytes) -> str | None:
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(body)["message"])
+    return None
+
+
 def _is_throttled(error: Exception) -> bool:
     return _status(error) == 429 or "Handshake status 429" in str(getattr(error, "reason", ""))
 
@@ -181,7 +215,7 @@ def _path_of(target: Manifest, subresource: str = "") -> str:
 
 
 def _path(kind: str, namespace: str | None, *names: str, version: str | None = None) -> str:
-    plural = f"{kind.lower()}s".replace("policys", "policies")
+    plural = f"{kind.lower()}s".replace("policys", "policies").replace("classs", "classes")
     parts = [*(("namespaces", namespace) if namespace else ()), plural, *filter(None, names)]
     return "/".join([_root(version or API_VERSIONS[kind]), *(quote(part, safe="") for part in parts)])
 

@@ -10,16 +10,15 @@ from collections.abc import Sequence
 from netpolicy.cluster.running_pods import RunningPods
 from netpolicy.core.document import PolicyError
 from netpolicy.core.fields import distinct
-from netpolicy.core.policy import Policy
 from netpolicy.render.facts import EgressPath, Options
 from netpolicy.render.guard import Guard
-from netpolicy.render.layers.balancing import BalancedPolicy
-from netpolicy.render.layers.nftables import RULES_REVISION, executor_rules
+from netpolicy.render.layers.nftables import RULES_REVISION
 from netpolicy.render.layout import Manifest, some_of
 from netpolicy.render.manifests.networkpolicy import openings
 from netpolicy.render.manifests.pod_config import Deployed
+from netpolicy.render.pod.modes import mode_of
 from netpolicy.render.pod.registries import can_be_listed
-from netpolicy.render.pod.spec import checksum
+from netpolicy.render.text import checksum
 
 
 def admitted_registries(options: Options, previous: Guard | None, running: RunningPods) -> tuple[str, ...]:
@@ -56,10 +55,10 @@ def earlier_paths(path: EgressPath, previous: Deployed | None, running: RunningP
 
 
 def with_restarts_decided(guard: Guard, previous: Deployed | None, running: RunningPods) -> Guard:
-    rules = checksum(executor_rules(guard.firewall_policy))
+    rules = checksum(mode_of(guard).settings(guard))
     equivalent: set[str] = set()
     mark = checksum(rules + guard.policy.digest)[:12]
-    if previous and _firewall_still_serves(previous, guard):
+    if previous and _pods_still_serve(previous, guard):
         carried = previous.guard.carried
         equivalent = {checksum(previous.rules), *(each for each in carried.equivalent_rules if each in running.rules)}
         mark = carried.restart_mark
@@ -74,9 +73,7 @@ def _earlier_openings(guard: Guard, previous: Deployed, running: RunningPods) ->
     earlier: list[tuple[str, list[Manifest]]] = []
     if running.rules - previous.current_checksums:
         earlier += (previous.guard.carried.earlier_openings or {}).items()
-    if running.rules and _firewall_openings(previous.guard.firewall_policy) != _firewall_openings(
-        guard.firewall_policy
-    ):
+    if running.rules and _known_to_pods(previous.guard) != _known_to_pods(guard):
         earlier += openings(previous.guard)
     declared = {peer.host for peer in (*guard.intent.exceptions, *guard.policy.exceptions)}
     known = [rule for _, rules in openings(guard) for rule in rules]
@@ -88,20 +85,18 @@ def _earlier_openings(guard: Guard, previous: Deployed, running: RunningPods) ->
     return kept
 
 
-def _firewall_still_serves(previous: Deployed, guard: Guard) -> bool:
-    """Whether it opens what the new one would, and refuses nothing that the new policy allows."""
-    old = previous.guard.intent
-    refused = [*old.cluster_cidrs, *old.control_plane_cidrs]
-    return (
-        previous.rules_revision == RULES_REVISION
-        and _firewall_openings(previous.guard.firewall_policy) == _firewall_openings(guard.firewall_policy)
-        and all(map(guard.policy.table.covers, refused))
-    )
+def keeps_the_other_mode(guard: Guard, previous: Guard | None, running: RunningPods) -> bool:
+    """Through the update that changes the mode, and then while anything has it. One that is closed stays so."""
+    if previous and mode_of(previous) is not mode_of(guard):
+        return True
+    return (not previous or previous.carried.other_mode) and bool(running.modes - {mode_of(guard)})
 
 
-def _firewall_openings(policy: Policy) -> object:
-    peers = {(peer.address, peer.port) for peer in (policy.proxy, *policy.fixed_exceptions) if peer}
-    ranges = {(network, peer.port) for peer in policy.moving_exceptions for network in policy.ranges_of(peer)}
-    dialled = (policy.table.networks, policy.partner_set.open_ranges) if policy.egress == "direct" else None
-    pods = (policy.pod_cidrs, {port for port, _ in policy.pod_ports}) if isinstance(policy, BalancedPolicy) else None
-    return policy.resolver, policy.gateway, policy.canary, policy.nat64_prefixes, peers, ranges, dialled, pods
+def _pods_still_serve(previous: Deployed, guard: Guard) -> bool:
+    mode = mode_of(guard)
+    is_alike = mode is mode_of(previous.guard) and previous.rules_revision == RULES_REVISION
+    return is_alike and mode.still_serves(previous.guard, guard)
+
+
+def _known_to_pods(guard: Guard) -> object:
+    return mode_of(guard).openings(guard)

@@ -9,9 +9,9 @@ from netpolicy.cluster.workloads import live_pods
 from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, PREDATES_LABEL, Manifest, manifest
+from netpolicy.render.pod.containers import unprivileged
 from netpolicy.render.pod.refusals import refusals
 from netpolicy.render.pod.resources import model_resources, resources
-from netpolicy.render.pod.spec import protect, unprivileged
 
 _PODS_COPIED = 10
 
@@ -44,17 +44,17 @@ def dry_run(cluster: Cluster, namespace: str, spec: Manifest, metadata: Manifest
         return Answer(None, refusal, admission_name(namespace, "") in refusal, error.is_for_want_of_rights)
 
 
-def fitting_resources(cluster: Cluster, namespace: str) -> Iterator[Manifest]:
+def fitting_resources(cluster: Cluster, guard: Guard, namespace: str) -> Iterator[Manifest]:
     """Resources that a LimitRange and a quota may take, the likeliest first. Its defaults fill those that are empty."""
     yield from (resources("10m", "128Mi"), {}, resources("100m", "128Mi", "100m"))
-    yield from (model_resources(pod["spec"]) for pod in _examples(cluster, namespace))
+    yield from (model_resources(pod["spec"]) for pod in _examples(cluster, guard, namespace))
 
 
-def ordinary_pods(cluster: Cluster, namespace: str, image: str) -> Iterator[Manifest]:
+def ordinary_pods(cluster: Cluster, guard: Guard, namespace: str) -> Iterator[Manifest]:
     """Pods such as a team makes. Copies of its own come last, since a rule may demand what only they have."""
-    for fitting in fitting_resources(cluster, namespace):
-        yield {"spec": plain_spec(image, fitting)}
-    yield from _examples(cluster, namespace)
+    for fitting in fitting_resources(cluster, guard, namespace):
+        yield {"spec": plain_spec(guard.options.image or NAME, fitting)}
+    yield from _examples(cluster, guard, namespace)
 
 
 def plain_spec(image: str, own_resources: Manifest) -> Manifest:
@@ -70,11 +70,7 @@ def plain_spec(image: str, own_resources: Manifest) -> Manifest:
     return {"containers": [container], "volumes": [{"name": "tmp", "emptyDir": {}}]}
 
 
-def guarded(spec: Manifest, guard: Guard) -> Manifest:
-    return protect(spec, guard.policy, guard.options.image, pull_secrets=guard.options.pull_secrets)
-
-
-def _examples(cluster: Cluster, namespace: str) -> Iterator[Manifest]:
+def _examples(cluster: Cluster, guard: Guard, namespace: str) -> Iterator[Manifest]:
     """One running pod for each image, of those that can be guarded."""
     by_image = {pod["spec"]["containers"][0].get("image"): pod for pod in live_pods(cluster, namespace)}
-    return islice((pod for pod in by_image.values() if not refusals(pod["spec"])), _PODS_COPIED)
+    return islice((pod for pod in by_image.values() if not refusals(pod["spec"], guard)), _PODS_COPIED)

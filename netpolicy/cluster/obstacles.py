@@ -9,16 +9,16 @@ from contextlib import suppress
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.controllers import workloads_of
-from netpolicy.cluster.dry_runs import dry_run, guarded, ordinary_pods, plain_spec
+from netpolicy.cluster.dry_runs import dry_run, ordinary_pods, plain_spec
 from netpolicy.cluster.pod_security import command_to_lift
 from netpolicy.cluster.workloads import live_pods
 from netpolicy.core.document import PolicyError
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import FIREWALL, NAME, NO_EGRESS, NO_EGRESS_LABEL, Manifest, some_of
-from netpolicy.render.pod.forwarder import forwarder
-from netpolicy.render.pod.refusals import refusals
+from netpolicy.render.layout import NAME, NO_EGRESS, NO_EGRESS_LABEL, STAND_IN, Manifest, labels, some_of
+from netpolicy.render.pod.modes import mode_of, mode_of_pod
+from netpolicy.render.pod.refusals import broken, refusals
 from netpolicy.render.pod.resources import forwarder_resources
-from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.pod.spec import protect
 
 MAY_WIDEN = f"{NAME}/may-widen"  # an annotation on a team's NetworkPolicy
 
@@ -54,11 +54,12 @@ def among_network_policies(cluster: Cluster, namespace: str) -> Obstacles:
 def among_admission_rules(cluster: Cluster, guard: Guard) -> Obstacles:
     """What would refuse a guarded pod, and takes the same pod today."""
     namespace = guard.options.namespace
-    examples = (next(iter(each.running), each.template) for each in workloads_of(cluster, namespace))
-    pods = [pod for pod in examples if not refusals(pod["spec"])]
     found = for_an_ordinary_pod(cluster, guard, namespace)
-    for pod in pods:
-        if dry_run(cluster, namespace, pod["spec"], pod.get("metadata")).passes:
+    for workload in workloads_of(cluster, namespace):
+        pod = next(iter(workload.running), workload.template)
+        if reasons := broken(mode_of(guard).bans(guard), pod, "its pod"):
+            found[workload.name] = reasons[0]
+        elif not refusals(pod["spec"], guard) and dry_run(cluster, namespace, pod["spec"], pod.get("metadata")).passes:
             found |= _for_pod(cluster, guard, namespace, pod)
     if guard.options.owns_namespace:  # the guard labels that one itself
         found.pop(f"Namespace {namespace}", None)
@@ -66,37 +67,40 @@ def among_admission_rules(cluster: Cluster, guard: Guard) -> Obstacles:
 
 
 def for_an_ordinary_pod(cluster: Cluster, guard: Guard, namespace: str) -> Obstacles:
-    for pod in ordinary_pods(cluster, namespace, guard.options.image or NAME):
+    for pod in ordinary_pods(cluster, guard, namespace):
         if dry_run(cluster, namespace, pod["spec"], pod.get("metadata")).passes:
             return _for_pod(cluster, guard, namespace, pod)
     return {}
 
 
-def explained(cluster: Cluster, namespace: str, refusal: str) -> str:
+def explained(cluster: Cluster, guard: Guard, namespace: str, refusal: str) -> str:
     """The API server's words, with the object that they come from and the way out."""
-    return ": ".join(_obstacle(cluster, namespace, refusal))
+    return ": ".join(_obstacle(cluster, guard, namespace, refusal))
 
 
 def _for_pod(cluster: Cluster, guard: Guard, namespace: str, pod: Manifest) -> Obstacles:
     """A survey may not know the guard's image, and then borrows the pod's."""
     image = guard.options.image
-    spec = guarded(pod["spec"], guard.with_options(image=image or pod["spec"]["containers"][0]["image"]))
-    answer = dry_run(cluster, namespace, spec, pod.get("metadata"))
+    spec = protect(pod["spec"], guard.with_options(image=image or pod["spec"]["containers"][0]["image"]))
+    metadata = pod.get("metadata") or {}
+    if guard.carried.other_mode:  # whose injection would turn it back. That passes over a stand-in
+        metadata = metadata | {"labels": (metadata.get("labels") or {}) | labels(STAND_IN)}
+    answer, name = dry_run(cluster, namespace, spec, metadata), mode_of(guard).container
     if not answer.passes:  # where that is ours, this update is about to replace it
-        return {} if answer.is_ours else dict([_obstacle(cluster, namespace, answer.refusal)])
-    stored: Manifest = next(
-        (each for each in (answer.stored or spec)["initContainers"] if each["name"] == FIREWALL), {}
-    )
+        return {} if answer.is_ours else dict([_obstacle(cluster, guard, namespace, answer.refusal)])
+    stored: Manifest = next((each for each in (answer.stored or spec)["initContainers"] if each["name"] == name), {})
     if image and stored.get("image", image) != image:
         reason = f"it turns the guard's image into {stored['image']}, which admission would refuse: set image to that"
         return {"A mutating webhook or policy": reason}
     return {}
 
 
-def _obstacle(cluster: Cluster, namespace: str, refusal: str) -> tuple[str, str]:
-    if "violates PodSecurity" in refusal:
+def _obstacle(cluster: Cluster, guard: Guard, namespace: str, refusal: str) -> tuple[str, str]:
+    mode = mode_of(guard)
+    if "violates PodSecurity" in refusal and mode.has_firewalls:
         return f"Namespace {namespace}", (
             "its Pod Security level refuses the firewall container, and the guard's admission rules take its place. "
+            f"To keep it, set firewall: false, which is weaker. "
             f"This lifts it until the guard is removed: {command_to_lift(cluster, namespace)}"
         )
     if re.search(r" per (Container|Pod) is ", refusal):
@@ -106,17 +110,22 @@ def _obstacle(cluster: Cluster, namespace: str, refusal: str) -> tuple[str, str]
         return f"LimitRange {some_of(names)}".strip(), (
             f"{refusal}. Widen it, or declare the guard's container in your pods with resources that fit"
         )
-    return "An admission rule of the cluster's", (
-        f"{refusal}. The firewall needs NET_ADMIN as root, so exempt container {FIREWALL} from this rule"
-    )
+    way_out = f"Exempt container {mode.container} from this rule"
+    if mode.has_firewalls:
+        way_out += ", since it needs NET_ADMIN as root. If you cannot, set firewall: false, which is weaker"
+    return "An admission rule of the cluster's", f"{refusal}. {way_out}"
 
 
 def _for_the_forwarders(cluster: Cluster, guard: Guard) -> Obstacles:
     """One pod that holds them all asks the quota whether the namespace has room."""
     namespace, image = guard.options.namespace, guard.options.image
-    if not forwarder(guard.policy, image):
+    if not mode_of(guard).sidecar(guard):
         return {}
-    wanted = [forwarder_resources(pod["spec"]) for pod in live_pods(cluster, namespace) if not firewall_of(pod["spec"])]
+    wanted = [
+        forwarder_resources(pod["spec"])
+        for pod in live_pods(cluster, namespace)
+        if mode_of_pod(pod["spec"]) is not mode_of(guard)
+    ]
     spec = plain_spec(image, {})
     containers = [spec["containers"][0] | {"name": f"c{n}", "resources": each} for n, each in enumerate(wanted) if each]
     refusal = dry_run(cluster, namespace, spec | {"containers": containers}).refusal

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, loaded_rules
 from netpolicy.render.layout import NO_EGRESS_LABEL, STAND_IN, Manifest, has_role
+from netpolicy.render.pod.modes import Mode, first_container_of, mode_of_pod
 from netpolicy.render.pod.registries import registries_in
-from netpolicy.render.pod.spec import firewall_of
 from netpolicy.render.workloads.templates import pod_specs
 
 _WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job")
@@ -20,6 +20,8 @@ class RunningPods:
     """The checksums of the rules that pods have loaded. None stands for a pod that is about to load some."""
     registries: set[str] = field(default_factory=set)
     """Those that images name by address."""
+    modes: set[Mode | None] = field(default_factory=set)
+    """Those of the guarded workloads and pods."""
     has_guarded_workloads: bool = False
     """Whether a workload's template carries the guard."""
 
@@ -30,20 +32,22 @@ def running_pods(cluster: Cluster, namespace: str, *, workloads: bool = True) ->
         for workload in cluster.list(kind, namespace):
             [spec] = pod_specs(workload)
             found.registries |= registries_in(spec)
-            if (firewall := firewall_of(spec)) and not _has_finished(workload):
+            if (ours := first_container_of(spec)) and not _has_finished(workload):
                 found.has_guarded_workloads = True
-                found.users.setdefault(firewall["image"], []).append(f"{kind} {workload['metadata']['name']}")
+                found.modes.add(mode_of_pod(spec))
+                found.users.setdefault(ours["image"], []).append(f"{kind} {workload['metadata']['name']}")
     for pod in cluster.list("Pod", namespace):  # one that is shutting down still sends its last events
         found.registries |= registries_in(pod["spec"])
-        if (firewall := firewall_of(pod["spec"])) and not has_ended(pod) and not is_stand_in(pod):
-            found.users.setdefault(firewall["image"], []).append(f"pod {pod['metadata']['name']}")
+        if (ours := first_container_of(pod["spec"])) and not has_ended(pod) and not is_stand_in(pod):
+            found.users.setdefault(ours["image"], []).append(f"pod {pod['metadata']['name']}")
+            found.modes.add(mode_of_pod(pod["spec"]))
             found.rules.add(loaded_rules(pod))
     return found
 
 
 def newest_ready(cluster: Cluster, namespace: str) -> Manifest | None:
     """Among the guarded ones that may get out."""
-    guarded = (pod for pod in live_pods(cluster, namespace) if firewall_of(pod["spec"]) and not is_stand_in(pod))
+    guarded = (pod for pod in live_pods(cluster, namespace) if first_container_of(pod["spec"]) and not is_stand_in(pod))
     ready = (pod for pod in guarded if is_ready(pod) and has_egress(pod))
     return max(ready, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
 

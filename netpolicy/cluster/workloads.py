@@ -4,7 +4,9 @@ import time
 from collections.abc import Iterator
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.render.layout import FIREWALL, Manifest, describe
+from netpolicy.render.layout import Manifest, describe
+from netpolicy.render.pod.modes import first_container_of
+from netpolicy.render.pod.security import WHY_NO_ROOT
 from netpolicy.render.text import printable
 
 _STATUS_LISTS = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
@@ -31,9 +33,19 @@ def container_state(pod: Manifest, name: str) -> Manifest:
     return next((status.get("state", {}) for status in _statuses(pod) if status["name"] == name), {})
 
 
+def first_container_state(pod: Manifest) -> Manifest:
+    """That of the guard's. Empty in a pod without it."""
+    first = first_container_of(pod.get("spec", {}))
+    return container_state(pod, first["name"]) if first else {}
+
+
+def is_refused_as_root(state: Manifest) -> bool:
+    return "has runAsNonRoot and image" in state.get("waiting", {}).get("message", "")
+
+
 def loaded_rules(pod: Manifest) -> str | None:
-    """The checksum that the pod's firewall container reported, once it has."""
-    ended = container_state(pod, FIREWALL).get("terminated", {})
+    """The checksum that the guard's container reported, once it has."""
+    ended = first_container_state(pod).get("terminated", {})
     return ended.get("message", "").partition(" ")[0] if ended.get("exitCode") == 0 else None
 
 
@@ -47,6 +59,8 @@ def why_stuck(pod: Manifest) -> str | None:
     for status in () if is_ready(pod) else _statuses(pod):
         where = f"container {status['name']} of pod {pod['metadata']['name']}"
         words = last_words(status.get("lastState", {}))
+        if is_refused_as_root(status.get("state", {})) and first_container_of(pod["spec"]):
+            return f"{where}: {WHY_NO_ROOT}"
         if (waiting := status.get("state", {}).get("waiting", {})).get("reason") in _STUCK:
             return f"{where}: {waiting['reason']}: {words or waiting.get('message', '')}"
         if status.get("restartCount") and not status.get("ready"):

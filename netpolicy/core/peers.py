@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, WrapValidator, model_validator
 
@@ -57,6 +57,15 @@ def _service_name(text: str) -> str:
     return text.lower()
 
 
+def _port_range(text: str) -> str:
+    found = re.fullmatch(r"\s*([0-9]{1,5})\s*-\s*([0-9]{1,5})\s*", text)
+    if not found or not 1 <= (first := int(found[1])) <= (last := int(found[2])) <= 65535:
+        raise ValueError(f"{text!r:.40} is no range of ports, such as 1024-65535")
+    for closed in NEVER_OPENED.keys() & range(first, last + 1):
+        _require_openable_port(closed)
+    return f"{first}-{last}"
+
+
 OpenPort = Annotated[Port, AfterValidator(_require_openable_port)]
 
 
@@ -102,18 +111,45 @@ class MovingDependency(Section):
         return self
 
 
+class LocalhostPorts(Section):
+    """A range of ports on the executor's own loopback, for tools that choose theirs at random."""
+
+    host: Literal["localhost"]
+    address: FixedAddress
+    """127.0.0.1 or ::1. Both are opened, since `localhost` may mean either."""
+    port: Annotated[str, AfterValidator(_port_range)]
+    """Such as 1024-65535."""
+    reason: Line
+
+    @property
+    def ports(self) -> range:
+        first, last = map(int, self.port.split("-"))
+        return range(first, last + 1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_for_localhost(cls, data: Mapping[str, object]) -> Mapping[str, object]:
+        host, address = (str(data.get(key, "")).strip().lower() for key in ("host", "address"))
+        if host.removesuffix(".") != "localhost" or address not in ("127.0.0.1", "::1"):
+            raise ValueError("port: only host localhost, at address 127.0.0.1 or ::1, can have a range")
+        return {**data, "host": "localhost"}
+
+
 _FORMS: dict[str, type[Section]] = {"address": Dependency, "service": ServiceDependency, "cidrs": MovingDependency}
 
 
 def _parse_exception(value: object, _: object) -> object:
     """Chosen by its keys, so that an error speaks of that form alone."""
-    if isinstance(value, tuple(_FORMS.values())):
+    if isinstance(value, Section):
         return value
     keys = [key for key in _FORMS if key in value] if isinstance(value, Mapping) else ["address"]
     if len(keys) != 1:
         given = ", ".join(f"{key!r:.30}" for key in value) if isinstance(value, Mapping) else ""
         raise ValueError(f"needs exactly one of the keys service, address and cidrs; it has {given or 'none':.120}")
-    return _FORMS[keys[0]].model_validate(value)
+    is_range = isinstance(value, Mapping) and keys == ["address"] and "-" in str(value.get("port"))[1:]
+    return (LocalhostPorts if is_range else _FORMS[keys[0]]).model_validate(value)
 
 
-AnyDependency = Annotated[Dependency | ServiceDependency | MovingDependency, WrapValidator(_parse_exception)]
+AnyDependency = Annotated[
+    Dependency | ServiceDependency | MovingDependency | LocalhostPorts, WrapValidator(_parse_exception)
+]

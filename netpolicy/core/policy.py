@@ -19,11 +19,22 @@ from netpolicy.core.document import MAX_BYTES, PolicyError, Section, read_docume
 from netpolicy.core.fields import Addresses, Cidr, Cidrs, Hostname, HostPattern, distinct
 from netpolicy.core.names import INTERNAL_DOMAINS, domains_of, patterns_for
 from netpolicy.core.partners import Partner, PartnerSet, merge
-from netpolicy.core.peers import AnyDependency, Dependency, Endpoint, MovingDependency, ServiceDependency, Upstream
+from netpolicy.core.peers import (
+    AnyDependency,
+    Dependency,
+    Endpoint,
+    LocalhostPorts,
+    MovingDependency,
+    ServiceDependency,
+    Upstream,
+)
 from netpolicy.core.ranges import BUILT_IN, Address, Network, Rule
 from netpolicy.core.table import Table, collapse, without
 
 POLICY_VARIABLE = "NETPOLICY_FILE"
+# Beside a deployed policy file, and not in it, where an older client would refuse or enforce it.
+TRIAL_FILE = "partners-on-trial.json"
+PARTNER_KEYS = frozenset(("partners", "egress_hosts", "enforce_partners"))
 
 Egress = Literal["gateway", "proxy", "direct"]
 
@@ -53,6 +64,8 @@ class Policy(Section):
     """Absent: any public host. Present: these only. Empty: nobody."""
     egress_hosts: tuple[HostPattern, ...] = ()
     """With partners: hosts that are open to the pod, such as model APIs, but never to a callback."""
+    enforce_partners: bool = True
+    """False puts those two lists on trial: a public host that they lack is let through, and recorded."""
     exceptions: Annotated[tuple[AnyDependency, ...], AfterValidator(distinct)] = ()
     """The executor's own dependencies: open to the pod, never to a callback."""
 
@@ -125,6 +138,10 @@ class Policy(Section):
         return [peer for peer in self.exceptions if isinstance(peer, MovingDependency)]
 
     @property
+    def localhost_exceptions(self) -> list[LocalhostPorts]:
+        return [peer for peer in self.exceptions if isinstance(peer, LocalhostPorts)]
+
+    @property
     def egress(self) -> Egress:
         return "gateway" if self.gateway else "proxy" if self.proxy else "direct"
 
@@ -148,8 +165,13 @@ class Policy(Section):
         return frozenset((*INTERNAL_DOMAINS, *self.deny_domains))
 
     @cached_property
-    def partner_set(self) -> PartnerSet:
+    def listed(self) -> PartnerSet:
         return PartnerSet(self.partners, self.egress_hosts)
+
+    @cached_property
+    def partner_set(self) -> PartnerSet:
+        """The one that is enforced."""
+        return self.listed if self.enforce_partners else PartnerSet(None)
 
     @field_validator("deny_domains")
     @classmethod
@@ -175,7 +197,9 @@ class Policy(Section):
     def _check_hosts(self) -> Self:
         if self.egress_hosts and self.partners is None:
             raise ValueError("egress_hosts: restricts nothing without partners; add partners or remove it")
-        for key, hosts in (("partners", self.partner_set.ranges), ("egress_hosts", self.egress_hosts)):
+        if not self.enforce_partners and self.partners is None:
+            raise ValueError("enforce_partners: there is no list to try; add partners, which may be []")
+        for key, hosts in (("partners", self.listed.ranges), ("egress_hosts", self.egress_hosts)):
             for host in hosts:
                 if host and self.is_internal(host):
                     raise ValueError(f"{key}: {host} is an internal name")
@@ -183,7 +207,7 @@ class Policy(Section):
 
     @model_validator(mode="after")
     def _check_addresses(self) -> Self:
-        for cidr in (cidr for cidrs in self.partner_set.ranges.values() for cidr in cidrs):
+        for cidr in (cidr for cidrs in self.listed.ranges.values() for cidr in cidrs):
             if rule := self.table.overlap(cidr):
                 raise ValueError(f"partners: {cidr} overlaps the forbidden range {rule.network} ({rule.category})")
         for upstream in self.upstreams:

@@ -9,7 +9,7 @@ from netpolicy.core.category import Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.render.layers.haproxy import NO_HOSTNAME, POD_LIMIT
-from netpolicy.render.layers.unbound import NOWHERE_NAME
+from netpolicy.render.layers.unbound import NOWHERE_NAME, is_under_a_public_domain
 from netpolicy.render.layout import GATEWAY, RESOLVER
 from netpolicy.render.text import socket_text
 from netpolicy.verify.report import Layer
@@ -56,6 +56,25 @@ class Refusals(NamedTuple):
     seconds_ago: int
 
 
+class Tried(NamedTuple):
+    """A connection that was let through while the partner list was on trial."""
+
+    is_listed: bool
+    is_callback: bool
+    host: str | None
+    """Never a callback's."""
+    entry: str | None
+    """The mark of the partner whose name it has."""
+
+
+def from_trial(line: str) -> tuple[Address, Tried] | None:
+    fields = _fields(line)
+    if not line.startswith("trial=") or not (source := _address(fields.get("from"))):
+        return None
+    host, is_callback = fields.get("host", "").removesuffix(".") or None, fields.get("listener") == "pinned"
+    return source, Tried(fields["trial"] == "listed", is_callback, host, fields.get("entry"))
+
+
 def from_gateway(line: str, policy: Policy) -> tuple[Address, Denied] | None:
     """With the address that it came from. The client follows a denial with a probe, so that is left out too."""
     fields = _fields(line)
@@ -73,7 +92,7 @@ def from_resolver(line: str, policy: Policy) -> tuple[Address, Denied] | None:
     if not source or not answer or (name and name == name.title().swapcase() != name.lower()):  # as a probe spells
         return None
     host = name.lower() if name else None
-    if host and (policy.is_internal(host) or ("." not in host and answer != "nxdomain")):
+    if host and (policy.is_internal(host) or not is_under_a_public_domain(host, policy)):
         return source, Denied(Layer.RESOLVER, Category.INTERNAL_NAME, host)
     partners = policy.partner_set
     if answer == "nxdomain" and (partners.resolves(host) if host else not partners.restricts_names):

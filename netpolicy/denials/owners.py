@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from ipaddress import ip_address
 
-from netpolicy.cluster.workloads import container_state, has_ended
+from netpolicy.cluster.workloads import container_state, first_container_state, has_ended
 from netpolicy.core.ranges import Address
-from netpolicy.render.layout import FIREWALL, Manifest
+from netpolicy.render.layout import Manifest
 
 _LATE_LINE = timedelta(seconds=2)  # a status has whole seconds, and a line is written after the fact
 
@@ -30,8 +30,8 @@ class Owners:
 
 
 def started(pod: Manifest) -> datetime | None:
-    """The firewall is loaded anew whenever the pod gets a new network, and with it a new address."""
-    text = container_state(pod, FIREWALL).get("terminated", {}).get("startedAt") or pod["status"].get("startTime")
+    """The guard's container runs anew whenever the pod gets a new network, and with it a new address."""
+    text = first_container_state(pod).get("terminated", {}).get("startedAt") or pod["status"].get("startTime")
     return datetime.fromisoformat(text) if text else None
 
 
@@ -41,3 +41,13 @@ def ended(pod: Manifest) -> datetime | None:
     states = (container_state(pod, each["name"]).get("terminated", {}) for each in pod["spec"]["containers"])
     ends = [datetime.fromisoformat(state["finishedAt"]) for state in states if state.get("finishedAt")]
     return max(ends, default=started(pod))
+
+
+def workload_of(pod: Manifest) -> str:
+    """From the pod alone, since a team's Role shows no other kind."""
+    metadata = pod["metadata"]
+    owners = (each for each in metadata.get("ownerReferences", ()) if each.get("controller"))
+    owner = next(owners, {"kind": "Pod", "name": metadata["name"]})
+    if owner["kind"] == "ReplicaSet" and (revision := metadata.get("labels", {}).get("pod-template-hash")):
+        return f"Deployment {owner['name'].removesuffix(f'-{revision}')}"
+    return f"{owner['kind']} {owner['name']}"

@@ -12,9 +12,8 @@ from pathlib import Path
 
 from netpolicy.core.policy import Policy
 from netpolicy.host.linux import bind, mount_empty
-from netpolicy.render.layout import POLICY_FILE
-from netpolicy.render.manifests.pod_config import clients_policy_file
-from netpolicy.render.pod.spec import alias_names
+from netpolicy.render.manifests.pod_config import clients_files
+from netpolicy.render.pod.aliases import alias_names
 
 _RUN = Path("/run")
 FOLDER = _RUN / "netpolicy"
@@ -37,10 +36,9 @@ def hide_sockets() -> None:
 
 def write_files(policy: Policy) -> None:
     aliases = "".join(f"{address} {' '.join(names)}\n" for address, names in alias_names(policy).items())
-    (FOLDER / "hosts").write_bytes(aliases.encode() + Path("/etc/hosts").read_bytes())
-    (FOLDER / "resolv.conf").write_text(f"nameserver {policy.resolver[0]}\n")
-    (FOLDER / POLICY_FILE).write_text(clients_policy_file(policy))
-    for name in (*_COVERED, POLICY_FILE):
+    files = {"resolv.conf": f"nameserver {policy.resolver[0]}\n", **clients_files(policy)}
+    for name, text in (files | {"hosts": aliases + Path("/etc/hosts").read_text(errors="replace")}).items():
+        (FOLDER / name).write_text(text)
         (FOLDER / name).chmod(0o444)
     FOLDER.chmod(0o755)
     cover_files()

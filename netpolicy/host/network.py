@@ -55,8 +55,8 @@ class Network:
         for role in (RESOLVER, GATEWAY, EXECUTOR):
             self.namespaces[role].call(partial(self._set_up_pod, role))
 
-    def load_node_rules(self, policy: Policy) -> None:
-        self.namespaces[NODE].load(node_rules(policy, self.name_servers))
+    def load_node_rules(self, policy: Policy, later_addresses: Iterable[Address] = ()) -> None:
+        self.namespaces[NODE].load(node_rules(policy, self.name_servers, later_addresses))
 
     def _set_up_node(self, published: Sequence[int]) -> None:
         _set({"ipv4/ip_forward": 1})

@@ -13,9 +13,8 @@ from pathlib import Path
 from netpolicy.core import ports
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
-from netpolicy.denials.lines import READERS
 from netpolicy.host.linux import bind, mount_empty, own_mounts
-from netpolicy.host.log import say, say_denied
+from netpolicy.host.log import DenialLog, say
 from netpolicy.host.machine import listening_ports, routed_families
 from netpolicy.host.network import MTU, NODE, Network, link_end
 from netpolicy.namespace import Namespace
@@ -45,8 +44,8 @@ class Server:
     _last_words: str = ""
     _has_served: bool = False
 
-    def start(self, policy: Policy) -> None:
-        self._thread = threading.Thread(target=self._keep_running, args=[policy], daemon=True)
+    def start(self, log: DenialLog) -> None:
+        self._thread = threading.Thread(target=self._keep_running, args=[log], daemon=True)
         self._thread.start()
 
     def wait_until_ready(self) -> None:
@@ -57,24 +56,24 @@ class Server:
             time.sleep(0.02)
         self._has_served = True
 
-    def _keep_running(self, policy: Policy) -> None:
+    def _keep_running(self, log: DenialLog) -> None:
         own_mounts()
         self.prepare()
-        self._run(policy)
+        self._run(log)
         while self._has_served:
             say(f"the {self.role} has ended, and is started again; nothing gets out around it. {self._last_words}")
             time.sleep(0.5)
-            self._run(policy)
+            self._run(log)
 
-    def _run(self, policy: Policy) -> None:
+    def _run(self, log: DenialLog) -> None:
         self._last_words = ""
         pipe, command = subprocess.PIPE, [*_CONTAINED, *self.command]
         with subprocess.Popen(command, stdout=pipe, stderr=subprocess.STDOUT, errors="replace") as it:
             for line in map(str.strip, it.stdout or ()):
                 if "from=" not in line:  # which tells of a client
                     self._last_words = f"It last said: {line}"
-                elif self.role in READERS and (found := READERS[self.role](line, policy)):
-                    say_denied(found[1])
+                else:
+                    log.of_server(self.role, line)
 
 
 def servers(policy: Policy, network: Network) -> Iterator[Server]:

@@ -21,9 +21,8 @@ from subprocess import CalledProcessError
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
-from netpolicy.denials.lines import from_firewall
 from netpolicy.host.files import cover_files
-from netpolicy.host.log import say, say_denied
+from netpolicy.host.log import DenialLog, say
 from netpolicy.host.machine import FAMILIES, listening_ports, own_addresses, tcp_sockets
 from netpolicy.host.network import NODE, Network, link_end
 from netpolicy.host.relay import Published, connect, listen, relay
@@ -84,6 +83,7 @@ async def _supervise(
 class _Supervisor:
     def __init__(self, policy: Policy, network: Network) -> None:
         self._policy, self._network, self._executor = policy, network, network.namespaces[EXECUTOR]
+        self._log = DenialLog(policy)
         self._in_the_node = ThreadPoolExecutor(1, initializer=network.namespaces[NODE].enter)
         self._published: list[asyncio.Task[None]] = []
         self._to_localhost: dict[tuple[Address, int], asyncio.Task[None]] = {}
@@ -101,7 +101,7 @@ class _Supervisor:
     def _start_servers(self) -> None:
         every = list(servers(self._policy, self._network))
         for server in every:
-            server.start(self._policy)
+            server.start(self._log)
         for server in every:
             server.wait_until_ready()
 
@@ -120,6 +120,7 @@ class _Supervisor:
         for task in self._published:
             task.cancel()
         await asyncio.to_thread(self._clear_up)
+        self._log.sum_up()
 
     async def _dial_the_command(self, port: int, client: Address) -> socket.socket:
         """From the client's own address, where that means anything to the command."""
@@ -140,8 +141,7 @@ class _Supervisor:
     def _deny_new_addresses(self) -> None:
         if (later := {each for each in own_addresses() if not self._policy.denial(each)}) != self._later_addresses:
             self._later_addresses = later
-            cidrs = [*self._policy.cluster_cidrs, *later]
-            self._network.load_node_rules(self._policy.model_copy(update={"cluster_cidrs": cidrs, "partners": None}))
+            self._network.load_node_rules(self._policy, later)
 
     async def _share_localhost(self) -> None:
         """As without the guard, an excepted port is the host's while it listens there, and else the command's."""
@@ -161,8 +161,7 @@ class _Supervisor:
         for role, told in self._refusals.items():
             with suppress(CalledProcessError):  # the host's root has taken that firewall away
                 for line in self._network.namespaces[role].call(partial(new_refusals, told)):
-                    if found := from_firewall(line, self._policy):
-                        say_denied(found.denied, found.packets)
+                    self._log.of_firewall(line)
 
     def _clear_up(self) -> None:
         for process in self._executor.processes() - {os.getpid()}:

@@ -1,10 +1,12 @@
 """Tells what a firewall has refused, from the sets in which it keeps count.
 
-In a cluster this file's text is the whole command of a container, whose Python has only the standard library.
+In a cluster this file is in the pods' ConfigMap, and runs on a Python that has only the standard library.
 """
 
 import json
+import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -38,9 +40,16 @@ def _entries() -> Iterator[tuple[str, int, int]]:
             yield what, element["counter"]["packets"], found["set"]["timeout"] - element.get("expires", 0)
 
 
-if __name__ == "__main__":
-    TOLD = Counter[str]()
+def main() -> None:
+    """The first output shows that the firewall has been read, even if it has refused nothing."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    told = Counter[str]()
+    print(*new_refusals(told), "following the firewall", sep="\n", flush=True)
     while True:
-        for LINE in new_refusals(TOLD):
-            print(LINE, flush=True)
         time.sleep(SECONDS)
+        for line in new_refusals(told):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -29,6 +29,7 @@ core.register_service("metrics", "http", function(applet)
   for reason in reasons:gmatch("[^,]+") do denials[('{reason="%s"}'):format(reason)] = counted(reason) end
 
   metric("denials_total", "counter", "Connections that were denied.", denials)
+  metric("trial_denials_total", "counter", "Connections that the list on trial would have denied.", counted("trial"))
   metric("connections_total", "counter", "Connections that pods opened.", traffic.stot)
   metric("connections", "gauge", "Open connections.", traffic.scur)
   metric("connections_limit", "gauge", "The most connections that this replica takes.", traffic.slim)

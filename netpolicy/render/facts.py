@@ -5,13 +5,14 @@ A deployment records all three as one flat object, so a field's name is part of 
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from netpolicy.core.errors import GuardError
 from netpolicy.core.fields import Addresses, Cidrs
 from netpolicy.core.peers import Endpoint, ServiceDependency
 from netpolicy.core.policy import Egress
 from netpolicy.core.table import FAMILIES
-from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES, Manifest
+from netpolicy.render.layout import CANARY, GATEWAY, RESOLVER, SERVICES, STEERING, Manifest
 from netpolicy.render.server_options import ServerOptions
 
 KEEP_IMAGES = 10
@@ -21,6 +22,7 @@ PLACEHOLDERS = {
     RESOLVER: ("192.0.2.53", "2001:db8::53"),
     GATEWAY: ("192.0.2.44", "2001:db8::44"),
     CANARY: ("192.0.2.99", "2001:db8::99"),
+    STEERING: ("192.0.2.54", "2001:db8::54"),
 }
 
 
@@ -72,6 +74,9 @@ class Options(_Value):
     enforced: bool = True
     """False before the guard is first enforced. Guarded pods are served already, and others are left alone."""
     inject: bool = True
+    firewall: bool = True
+    """`pod.modes` has what it decides."""
+    allow_root: bool = False
     keep_images: int = KEEP_IMAGES
     socket_balancing: bool | None = None
     """None: find out."""
@@ -82,6 +87,12 @@ class Options(_Value):
     image_registries: tuple[str, ...] = ()
     """Those at forbidden addresses that pods may pull from."""
     servers: ServerOptions = Field(default_factory=ServerOptions)
+
+    @model_validator(mode="after")
+    def _require_a_gateway(self) -> Self:
+        if not self.firewall and self.egress != "gateway":
+            raise GuardError("firewall: false needs the gateway, and so cannot go with direct_egress or proxy")
+        return self
 
     @property
     def in_force(self) -> bool:
@@ -103,6 +114,7 @@ class Found(_Value):
     gateway: Addresses = ()
     """Also set while the gateway only serves pods from before a change of `egress`."""
     canary: Addresses = ()
+    steering: Addresses = ()
 
     families: tuple[int, ...] = FAMILIES
     """The IP versions that the cluster speaks."""
@@ -111,6 +123,8 @@ class Found(_Value):
     node_cidrs: Cidrs = ()
     """The nodes' addresses and pod ranges, where they look public. They change as nodes come and go."""
 
+    gvisor_classes: tuple[str, ...] = ()
+    """The RuntimeClasses that run gVisor."""
     socket_balancing: bool | None = None
     """Whether the CNI turns a Service's address into a pod's before the pod's firewall sees it. None: not yet known."""
     balancing_seen: bool | None = None
@@ -133,7 +147,7 @@ class Found(_Value):
     @property
     def services(self) -> dict[str, Addresses]:
         """The addresses of each Service that is deployed."""
-        return {role: addresses for role in SERVICES if (addresses := getattr(self, role))}
+        return {role: addresses for role in (*SERVICES, STEERING) if (addresses := getattr(self, role))}
 
 
 class CarriedOver(_Value):
@@ -145,6 +159,8 @@ class CarriedOver(_Value):
     """Deployed before, and still admitted. The latest comes first."""
     earlier_paths: tuple[EgressPath, ...] = ()
     """Kept open for pods whose firewall knows no other."""
+    other_mode: bool = False
+    """`firewall` has changed, and pods or workloads from before may be left."""
     earlier_openings: dict[str, list[Manifest]] | None = None
     """By the host of an exception that has changed: the NetworkPolicy's rules for the pods that started before."""
     equivalent_rules: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from typing import Any, Self
 from netpolicy.core.document import PolicyError
 from netpolicy.core.names import canonical_name
 from netpolicy.core.peers import Dependency, MovingDependency, ServiceDependency
-from netpolicy.core.policy import Egress, Policy
+from netpolicy.core.policy import PARTNER_KEYS, Egress, Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.render.facts import PLACEHOLDERS, CarriedOver, EgressPath, Found, FoundService, Options
 from netpolicy.render.layers.balancing import balanced, declared_pod_ports
@@ -85,7 +85,7 @@ class Guard:
         """
         if self.options.egress == "direct":
             return self.policy
-        changing = {"partners", "egress_hosts", "deny_cidrs"}
+        changing = {*PARTNER_KEYS, "deny_cidrs"}
         settings = self.intent.model_dump(mode="json", exclude_defaults=True, exclude=changing)
         return self._joined(settings, every_name=False)
 
@@ -111,6 +111,7 @@ class Guard:
             services={name: found.addresses for peer, found in self.found_services for name in self._names_of(peer)},
             dns=self.found.cluster_dns.addresses if self.found.cluster_dns else (),
             search=(f"{self.options.namespace}.svc.{self._domain}", f"svc.{self._domain}", self._domain),
+            steered_to=self.found.gateway if self.found.steering else (),
         )
 
     @property
@@ -143,7 +144,12 @@ class Guard:
         intent, found = self.intent, self.found
         at_services = self._at_services(every_name=every_name)
         joined = {
-            "exceptions": [*intent.fixed_exceptions, *at_services, *intent.moving_exceptions],
+            "exceptions": [
+                *intent.fixed_exceptions,
+                *at_services,
+                *intent.moving_exceptions,
+                *intent.localhost_exceptions,
+            ],
             "cluster_cidrs": [*intent.cluster_cidrs, *found.service_cidrs, *node_cidrs],
             "control_plane_cidrs": [*intent.control_plane_cidrs, *found.control_plane_cidrs],
             **{role: getattr(found, role) for role in services_for(self.options.egress)},
@@ -174,6 +180,10 @@ def require_intent(policy: Policy, *, direct: bool) -> None:
     for key in SERVICES:
         if getattr(policy, key):
             raise PolicyError(f"{key}: is set by the deployment; remove it")
+    if (direct or policy.proxy) and not policy.enforce_partners:
+        raise PolicyError(
+            "enforce_partners: only the gateway can try a list, so it cannot go with direct_egress or proxy"
+        )
     if direct and policy.proxy:
         raise PolicyError("direct_egress: cannot be used together with proxy")
 

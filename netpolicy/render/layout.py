@@ -12,7 +12,7 @@ Manifest = dict[str, Any]
 
 NAME = "callback-guard"  # of the ConfigMap, its volume and the NetworkPolicy in the guarded namespace
 DEFAULT_NAMESPACE = "agents"
-FIREWALL = "callback-guard-firewall"  # the init container
+FIRST_CONTAINERS = FIREWALL, GATE = "callback-guard-firewall", "callback-guard-gate"  # a guarded pod has one
 FOLDER = "/etc/netpolicy"
 POLICY_FILE = "policy.json"
 RULES_FILE = "firewall.nft"
@@ -20,7 +20,8 @@ IMAGE_FILE = "image"
 RECORD_FILE = "deployment.json"
 
 RESOLVER, GATEWAY, CANARY = "resolver", "gateway", "canary"
-SERVICES = (RESOLVER, GATEWAY, CANARY)
+SERVICES = (RESOLVER, GATEWAY, CANARY)  # each is a key of the policy too
+STEERING = "steering"  # a second Service of the resolver, for pods without a firewall
 EXECUTOR, UPLINK = "executor", "uplink"  # with the servers' roles, the links of the node that `netpolicy run` makes
 STAND_IN = "stand-in"  # a pod of our own that probes in an executor's place
 VERIFY = "verify"  # the CronJob, and what it needs
@@ -46,6 +47,7 @@ API_VERSIONS = {
     **dict.fromkeys(("NetworkPolicy", "ServiceCIDR"), "networking.k8s.io/v1"),
     **dict.fromkeys(("ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"), "rbac.authorization.k8s.io/v1"),
     "EndpointSlice": "discovery.k8s.io/v1",
+    "RuntimeClass": "node.k8s.io/v1",
     "PodDisruptionBudget": "policy/v1",
     "ValidatingAdmissionPolicy": "admissionregistration.k8s.io/v1",
     "ValidatingAdmissionPolicyBinding": "admissionregistration.k8s.io/v1",

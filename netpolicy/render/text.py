@@ -1,5 +1,6 @@
 """What the text renderers share."""
 
+import hashlib
 from collections.abc import Iterable
 from importlib import resources
 
@@ -18,8 +19,13 @@ def document(lines: Iterable[str]) -> str:
     return HEADER + "".join(f"{line}\n" for line in lines)
 
 
+def checksum(text: str) -> str:
+    """As sha256sum gives it."""
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def program(name: str) -> str:
-    """The text of one that runs inside a server."""
+    """The text of one that runs inside a pod."""
     return resources.files("netpolicy.programs").joinpath(name).read_text()
 
 

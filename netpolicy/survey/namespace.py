@@ -3,57 +3,58 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from netpolicy.advice.flow import Denial, Flow
+from netpolicy.advice.judge import Judge
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.controllers import workloads_of
 from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.discovery import control_plane, with_cluster_addresses
+from netpolicy.cluster.planning import gvisor_classes
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import Policy
-from netpolicy.render.facts import PLACEHOLDERS, Options
-from netpolicy.render.guard import CLUSTER_DOMAIN, Guard, egress_of
+from netpolicy.render.facts import PLACEHOLDERS
+from netpolicy.render.guard import CLUSTER_DOMAIN, Guard
 from netpolicy.render.layout import RESOLVER
+from netpolicy.render.pod.modes import mode_of, what_is_left_open
 from netpolicy.survey import obstacles
-from netpolicy.survey.judge import Judge
-from netpolicy.survey.report import Denial, Survey
-from netpolicy.survey.sockets import Flow
+from netpolicy.survey.report import Survey
 from netpolicy.survey.users import users_in_status
 from netpolicy.survey.watch import Watched, watch
 
+_TRY_THE_LIST = "A sample shows no names. Set enforce_partners: false at first, and `netpolicy denials` will list them."
 
-def survey_namespace(
-    cluster: Cluster, namespace: str, intent: Policy, seconds: int, image: str | None, *, deny_api_host: bool = True
-) -> Survey:
+
+def survey_namespace(cluster: Cluster, asked: Guard, seconds: int) -> Survey:
+    namespace, intent = asked.options.namespace, asked.intent
     if not cluster.get("Namespace", namespace):
         raise ClusterError(f"there is no namespace {namespace}")
-    options = Options(
-        namespace=namespace,
-        image=image or "",
-        egress=egress_of(intent),
-        owns_namespace=False,
-        deny_api_host=deny_api_host,
-    )
-    guard, notes = _guard(cluster, Guard(intent, options))
+    guard, notes = _guard(cluster, asked)
     workloads = workloads_of(cluster, namespace)
-    refused = obstacles.of_namespace(cluster, guard.with_found(resolver=PLACEHOLDERS[RESOLVER]), workloads)
-    notes += obstacles.untried(cluster, guard)
+    placeholders = {role: PLACEHOLDERS[role] for role in (RESOLVER, mode_of(guard).name_server)}
+    refused = obstacles.of_namespace(cluster, guard.with_found(**placeholders), workloads)
+    notes += [*obstacles.untried(cluster, guard), *what_is_left_open(guard)]
 
-    pods = watch(cluster, workloads, seconds, image)
+    pods = watch(cluster, workloads, seconds, guard.options.image or None)
     users = dict(entry for each in workloads for pod in reversed(each.pods) for entry in users_in_status(pod))
     users |= {image: user for each in reversed(pods) for image, user in each.users.items()}
-    refused |= {each.name: reasons for each in workloads if (reasons := obstacles.of_workload(each, users))}
+    starts = obstacles.which_images_start(cluster, guard, workloads, users)
+    refused |= {each.name: reasons for each in workloads if (reasons := obstacles.of_workload(each, guard, starts))}
 
     domain = next((each.cluster_domain for each in pods if each.cluster_domain), CLUSTER_DOMAIN)
     denied, public = _judged(Judge(cluster, guard, domain), pods)
     watched = {each.workload.name for each in pods if each.samples}
     unwatched = {each.workload.name: each.problem for each in reversed(pods) if each.problem}
     not_watched = {name: why for name, why in sorted(unwatched.items()) if name not in watched}
-    notes += obstacles.doubts(workloads, users)
+    notes += obstacles.doubts(workloads, guard, starts)
     notes += (
         f"pod {each.pod['metadata']['name']} was not watched throughout: {each.problem}"
         for each in pods
         if each.problem and each.workload.name in watched
     )
     notes += _about_public_hosts(intent) if public else ()
+    if public and intent.partner_set.restricts and intent.partner_set.open_ranges is None:
+        users_of_any = sorted({workload for workloads in public.values() for workload in workloads})
+        denied.append(Denial("whichever public hosts partners and egress_hosts lack", _TRY_THE_LIST, [], users_of_any))
     not_running = [each.name for each in workloads if each.name not in {*watched, *not_watched}]
     return Survey(namespace, refused, denied, public, sorted(watched), not_watched, not_running, notes)
 
@@ -66,7 +67,7 @@ def _guard(cluster: Cluster, guard: Guard) -> tuple[Guard, list[str]]:
     except PolicyError as error:
         notes.append(f"`pulumi up` will stop at {error}")
         guard = guard.with_found(control_plane_cidrs=control_plane(cluster, guard.options))
-    return with_dependencies(guard, cluster), notes
+    return with_dependencies(guard, cluster).with_found(gvisor_classes=gvisor_classes(cluster)), notes
 
 
 def _judged(judge: Judge, pods: Sequence[Watched]) -> tuple[list[Denial], dict[str, list[str]]]:
@@ -90,7 +91,7 @@ def _judged(judge: Judge, pods: Sequence[Watched]) -> tuple[list[Denial], dict[s
 def _about_public_hosts(intent: Policy) -> Iterator[str]:
     if intent.proxy:
         yield "public HTTPS works only for clients that use HTTPS_PROXY"
-    if intent.partner_set.restricts:
-        yield "a public host is open only if partners or egress_hosts holds its name, which a sample does not show"
-    else:
-        yield "public HTTPS is open. If you set partners, list the names of the other public hosts under egress_hosts"
+    if not intent.enforce_partners:
+        yield "the partner list is on trial: once it is deployed, `netpolicy denials` tells which hosts it lacks"
+    elif intent.partners is None:
+        yield "public HTTPS is open. If you set partners, learn your egress_hosts with enforce_partners: false"

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
+from netpolicy.advice.flow import Denial
 from netpolicy.render.layout import Manifest, some_of
 from netpolicy.render.text import printable
 
@@ -14,15 +15,6 @@ BLIND_SPOTS = (
     "UDP, unless its socket was connected and open at a sample",
     "names: only public ones and those of exceptions resolve under the guard, and a sample shows addresses alone",
 )
-
-
-@dataclass
-class Denial:
-    destination: str
-    advice: str = ""
-    exceptions: list[Manifest] = field(default_factory=list)
-    """The entries that open it, without their reasons. Empty if it can have none."""
-    workloads: list[str] = field(default_factory=list)
 
 
 @dataclass

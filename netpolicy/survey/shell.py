@@ -11,7 +11,7 @@ from websocket import WebSocketException
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.cluster.workloads import container_state
 from netpolicy.render.layout import Manifest
-from netpolicy.render.pod.spec import unprivileged
+from netpolicy.render.pod.containers import unprivileged_in
 
 _PATIENCE = 60  # seconds, for an image to be pulled or a request to be answered
 _DONE = "end of the answer"
@@ -64,7 +64,7 @@ def shell_beside(cluster: Cluster, pod: Manifest, image: str, seconds: int, targ
         "name": container,
         "image": image,
         "command": ["timeout", str(seconds + 2 * _PATIENCE), "sh", "-c", _SCRIPT],
-        "securityContext": unprivileged(),
+        "securityContext": unprivileged_in(pod["spec"]),
         "stdin": True,
         "stdinOnce": True,
         **({"targetContainerName": target} if target else {}),

@@ -4,28 +4,14 @@ import re
 import struct
 from collections.abc import Iterable
 from ipaddress import IPv6Address, ip_address
-from typing import NamedTuple
 
+from netpolicy.advice.flow import EPHEMERAL_PORTS, Flow
 from netpolicy.core.ranges import Address
-from netpolicy.render.text import socket_text
-
-EPHEMERAL_PORTS = range(32768, 61000)  # Linux's default
 
 _END = r"([0-9A-F]{32}|[0-9A-F]{8}):([0-9A-F]{4})"
 _ROW = re.compile(rf"\s*\d+: {_END} {_END} ([0-9A-F]{{2}}) ")
 _LISTEN, _TIME_WAIT = "0A", "06"
 _ANY = (ip_address("0.0.0.0"), ip_address("::"))
-
-
-class Flow(NamedTuple):
-    """A destination of the pod's."""
-
-    protocol: str
-    address: Address
-    port: int
-
-    def __str__(self) -> str:
-        return f"{self.protocol} {socket_text(self.address, self.port)}"
 
 
 class Sockets:

@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
+from netpolicy.advice.flow import Flow
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.controllers import Workload, declared_ports, is_running, running_containers
 from netpolicy.core import ports
 from netpolicy.render.layout import Manifest
 from netpolicy.survey.shell import NoAnswer, Shell, shell_beside, shell_in
-from netpolicy.survey.sockets import Flow, Sockets
+from netpolicy.survey.sockets import Sockets
 from netpolicy.survey.users import User, left_to_the_image, own_user, uid_of
 
 AT_ONCE = 64  # pods that are watched for the whole time

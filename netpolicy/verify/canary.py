@@ -13,8 +13,8 @@ from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.render.facts import Options
 from netpolicy.render.layout import CANARY, Manifest, servers_namespace
+from netpolicy.render.pod.containers import unprivileged
 from netpolicy.render.pod.resources import resources
-from netpolicy.render.pod.spec import unprivileged
 from netpolicy.verify.probers import temporary_pod
 from netpolicy.verify.report import Check, Layer, check
 from netpolicy.verify.session import Session
@@ -49,6 +49,11 @@ def canary_checks(session: Session, policy: Policy) -> Iterator[Check]:
         while (control := reach(ports.CANARY_OPEN)) != "open" and time.monotonic() < deadline:
             time.sleep(0.3)
         seen = reach(ports.CANARY_CLOSED) if control == "open" else f"the control did not get through ({control})"
-        denied = seen in ("ECONNREFUSED", "EHOSTUNREACH", "EACCES", "timeout")
-        problem = "NOT DENIED: the policy is missing or wider, or the CNI ignores it" if seen == "open" else seen
-        yield check(Layer.NETWORKPOLICY, f"a pod that is not listed, IPv{address.version}", denied, "denied", problem)
+        yield denial_check(f"a pod that is not listed, IPv{address.version}", seen)
+
+
+def denial_check(name: str, seen: str) -> Check:
+    """Of a connection that only the NetworkPolicy could have stopped."""
+    denied = seen in ("ECONNREFUSED", "EHOSTUNREACH", "EACCES", "timeout")
+    problem = "NOT DENIED: the policy is missing or wider, or the CNI ignores it" if seen == "open" else seen
+    return check(Layer.NETWORKPOLICY, name, denied, "denied", problem)

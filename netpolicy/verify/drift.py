@@ -25,14 +25,19 @@ from netpolicy.render.manifests.objects import Manifests, manifests
 from netpolicy.render.manifests.pod_config import Deployed
 from netpolicy.render.manifests.schedule import is_the_jobs_own
 from netpolicy.render.manifests.servers import SERVERS, ServerObjects, mounted_config
-from netpolicy.render.pod.spec import checksum, firewall_of
-from netpolicy.verify.report import Check, Layer, Status, check
+from netpolicy.render.pod.modes import first_container_of, mode_of
+from netpolicy.render.text import checksum
+from netpolicy.verify.report import Basis, Check, Layer, Status, check
 
 _OBJECTS, _CONFIG = "objects match the policy", "pods run the current config"
 ALL_UNDER_THE_GUARD = "holds every pod"
 
 
 def drift_checks(cluster: Cluster, deployed: Deployed, intended: Policy | None) -> Iterator[Check]:
+    return (replace(each, basis=Basis.INFERRED) for each in _compared(cluster, deployed, intended))
+
+
+def _compared(cluster: Cluster, deployed: Deployed, intended: Policy | None) -> Iterator[Check]:
     if intended is not None:
         yield _findings(Layer.POLICY, "is the one in the file", _policy(cluster, deployed, intended))
     uncovered = (
@@ -60,21 +65,23 @@ def drift_checks(cluster: Cluster, deployed: Deployed, intended: Policy | None) 
 
 
 def _against_the_manifests(cluster: Cluster, deployed: Deployed, rendered: Manifests) -> Iterator[Check]:
-    genuine = deployed.rules == rendered.pod_config["data"][layout.RULES_FILE]
+    mode = mode_of(deployed.guard)
+    genuine = deployed.rules == rendered.pod_config["data"][mode.settings_file]
     edited = [] if genuine else [f"the rules in ConfigMap {layout.NAME} are not the policy's"]
-    yield _findings(Layer.NFTABLES, "every pod loaded the current rules", chain(edited, _executors(cluster, deployed)))
+    yield _pods_are_current(deployed, chain(edited, _executors(cluster, deployed)))
     policies, namespace = rendered.network_policies.values(), deployed.guard.options.namespace
     wider = (_widening(cluster, each, policies) for each in (namespace, layout.servers_namespace(namespace)))
     yield _findings(Layer.NETWORKPOLICY, _OBJECTS, chain(differences(cluster, policies), *wider))
     for role, server in rendered.servers.items():
-        found = chain(differences(cluster, [rendered.services[role]]), _server(cluster, server))
+        services = (each for each in rendered.services.values() if each["spec"]["selector"] == layout.labels(role))
+        found = chain(differences(cluster, services), _server(cluster, server))
         yield _findings(Layer(role), _CONFIG, found)
     yield _findings(Layer.ADMISSION, _OBJECTS, differences(cluster, rendered.admission))
 
 
 def _across_versions(cluster: Cluster, deployed: Deployed) -> Iterator[Check]:
     namespace = deployed.guard.options.namespace
-    yield _findings(Layer.NFTABLES, "every pod loaded the current rules", _executors(cluster, deployed))
+    yield _pods_are_current(deployed, _executors(cluster, deployed))
     ours = layout.manifest("NetworkPolicy", layout.NAME, namespace)
     missing = [] if cluster.counterpart(ours) else [f"{layout.describe(ours)} is missing"]
     yield _findings(Layer.NETWORKPOLICY, "is there, and alone", chain(missing, _widening(cluster, namespace, [ours])))
@@ -82,6 +89,12 @@ def _across_versions(cluster: Cluster, deployed: Deployed) -> Iterator[Check]:
     servers = [(Layer(role), _CONFIG) for role in SERVERS if role in deployed.guard.found.services]
     for layer, name in ((Layer.NETWORKPOLICY, _OBJECTS), *servers, (Layer.ADMISSION, _OBJECTS)):
         yield Check(layer, name, Status.SKIP, f"not compared: version {deployed.version} rendered them")
+
+
+def _pods_are_current(deployed: Deployed, found: Iterator[str]) -> Check:
+    if mode_of(deployed.guard).has_firewalls:
+        return _findings(Layer.NFTABLES, "every pod loaded the current rules", found)
+    return _findings(Layer.ADMISSION, "every pod came through the current gate", found)
 
 
 def _adoption(cluster: Cluster, namespace: str) -> Check:
@@ -121,8 +134,8 @@ def _executors(cluster: Cluster, deployed: Deployed) -> Iterator[str]:
     for pod in live_pods(cluster, deployed.guard.options.namespace):
         if deployed.guard.found.adopting and is_spared(pod):
             continue  # `_adoption` names it
-        if not firewall_of(pod["spec"]):
-            yield f"{pod['metadata']['name']} has no firewall"
+        if not first_container_of(pod["spec"]):
+            yield f"{pod['metadata']['name']} is not guarded"
         elif loaded_rules(pod) not in current:
             yield f"{pod['metadata']['name']} is on an older policy: restart it"
 

@@ -7,6 +7,7 @@ import sys
 from netpolicy.core.policy import Policy
 from netpolicy.namespace import Namespace, NamespaceError, run_nft
 from netpolicy.render.layers.nftables import PROBE_TABLE, TABLE, executor_rules
+from netpolicy.verify.firewall import firewall_checks
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.report import Check, Layer, Verification, check
 from netpolicy.verify.session import PYTHON_ARGUMENTS, Session
@@ -21,9 +22,9 @@ def verify_namespace(namespace: Namespace, policy: Policy, callback_url: str) ->
     with namespace.call(lambda: subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)) as prober:
         assert prober.stdin and prober.stdout
         session = Session(prober.stdin.write, prober.stdout.readline)
-        return Verification(
-            namespace.label, [_drift(namespace, policy), *path_checks(session, policy, approved, families)]
-        )
+        checks = [_drift(namespace, policy), *firewall_checks(session, policy, families)]
+        checks += path_checks(session, policy, approved, families)
+    return Verification(namespace.label, checks, on_trial=not policy.enforce_partners)
 
 
 def _drift(namespace: Namespace, policy: Policy) -> Check:

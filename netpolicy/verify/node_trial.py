@@ -10,21 +10,25 @@ from contextlib import ExitStack, contextmanager
 
 from netpolicy.cluster.admission_ready import BLIND_SECONDS, PATIENCE_SECONDS
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.cluster.dry_runs import dry_run, guarded, plain_spec
+from netpolicy.cluster.dry_runs import dry_run, plain_spec
 from netpolicy.cluster.obstacles import for_an_ordinary_pod, require_none
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Guard
 from netpolicy.render.layers.nftables import executor_rules
-from netpolicy.render.layout import FIREWALL, servers_namespace
+from netpolicy.render.layout import FIREWALL, RULES_FILE, servers_namespace
+from netpolicy.render.pod.spec import protect
 from netpolicy.verify.probers import may_pass_in_a_moment, stand_in
 from netpolicy.verify.session import Session
 
 _MEANS_REWRITTEN = {"ECONNREFUSED": True, "EHOSTUNREACH": False, "EACCES": False}
 _NOT_LOADED = ("the firewall rules do not load", f"container {FIREWALL} of pod")
 _CRASHED = ("do not load", "CrashLoopBackOff", "was restarted")
-_NO_NFTABLES = "the guard needs nodes whose kernel has nftables, and a runtime that lets pods use it"
+_NO_NFTABLES = (
+    "the firewall needs nodes whose kernel has nftables, and a runtime that lets pods use it. "
+    "Without those, set firewall: false, which is weaker"
+)
 _OTHER_PROCESSOR = (
     "the image is built for another processor than the node's. Build it for both, or set servers.node_selector and "
     "keep your pods to such nodes"
@@ -35,7 +39,7 @@ def require_room_for_the_servers(cluster: Cluster, guard: Guard) -> None:
     """A new namespace gets its service account, and a new label takes effect, a moment after it is written."""
     home, deadline = servers_namespace(guard.options.namespace), time.monotonic() + BLIND_SECONDS
     plain = plain_spec(guard.options.image, {})
-    while not dry_run(cluster, home, guarded(plain, guard)).passes and time.monotonic() < deadline:
+    while not dry_run(cluster, home, protect(plain, guard)).passes and time.monotonic() < deadline:
         time.sleep(0.25)
     found = for_an_ordinary_pod(cluster, guard, home)
     require_none({f"{subject}, in namespace {home}": reason for subject, reason in found.items()})
@@ -47,12 +51,11 @@ def sees_socket_balancing(cluster: Cluster, guard: Guard) -> bool | None:
     home = servers_namespace(options.namespace)
     [service] = cluster.list("Service", "default", {"component": "apiserver"})
     address, port = service["spec"]["clusterIP"], service["spec"]["ports"][0]["port"]
-    policy = Policy.parse({"resolver": guard.found.resolver})
-    rules = executor_rules(Policy.parse({"proxy": {"address": address, "port": port}}))
+    files = {RULES_FILE: executor_rules(Policy.parse({"proxy": {"address": address, "port": port}}))}
 
     def admitted() -> Session | None:
         try:
-            return temporary.enter_context(stand_in(cluster, options, home, policy, rules))[1]
+            return temporary.enter_context(stand_in(cluster, guard.with_found(socket_balancing=None), home, files))[1]
         except ClusterError as error:
             if may_pass_in_a_moment(error, admission_name(options.namespace, "servers")):
                 return None

@@ -9,7 +9,6 @@ from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_answer, check_url
 from netpolicy.render.text import socket_text
-from netpolicy.verify.firewall import firewall_checks
 from netpolicy.verify.gateway import SINK_ANSWERS, gateway_checks, proxy_header
 from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.resolver import exception_checks, resolve, resolver_answers, resolver_checks
@@ -31,10 +30,10 @@ def path_checks(
     policy: Policy,
     approved: CallbackUrl,
     families: set[int],
+    name_server: str = "",
     may_probe_the_gateway: Callable[[], bool] = lambda: True,
 ) -> Iterator[Check]:
-    yield from firewall_checks(session, policy, families)
-
+    """`name_server` is where unmodified clients look names up, if not at the resolver."""
     yield (resolver := resolver_answers(session, policy))
     if resolver.status is Status.FAIL:
         yield Check(Layer.CALLBACK, _DELIVERED, Status.FAIL, "not sent, for want of a resolver")
@@ -43,7 +42,7 @@ def path_checks(
     yield from exception_checks(session, policy)
 
     try:
-        found = [approved.address] if approved.address else resolve(session, policy, approved.host)
+        found = [approved.address] if approved.address else resolve(session, policy.resolver[0], approved.host)
         addresses = check_answer(approved, found, policy) if found else ()
     except CallbackRejected as error:
         yield Check(Layer.CALLBACK, _DELIVERED, Status.FAIL, f"not sent: {error}")
@@ -60,8 +59,9 @@ def path_checks(
         yield Check(Layer.GATEWAY, "your proxy's own rules", Status.SKIP, "it cannot be probed without making it dial")
     yield _send(session, policy, approved, addresses)
     if policy.gateway and not approved.address:
-        address = next((a for a in addresses if a.version in families), addresses[0])
-        seen = session.one("https", via=[str(address), ports.HTTPS], host=approved.host)
+        told = resolve(session, name_server or policy.resolver[0], approved.host)
+        usable = [each for each in told if each in (*addresses, *policy.gateway) and each.version in families]
+        seen = session.one("https", via=[str(usable[0]), ports.HTTPS], host=approved.host) if usable else "no address"
         yield check(Layer.CALLBACK, "an unmodified HTTPS client", seen == "handshake", "reaches the receiver", seen)
 
 

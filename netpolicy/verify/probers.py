@@ -5,29 +5,36 @@ out of a pod's spec. So the one beside an executor stays, asleep, and each run s
 """
 
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from ipaddress import ip_address
 
 from netpolicy.cluster.api import STREAM_ERRORS, Cluster, ClusterError, wait_for
 from netpolicy.cluster.dry_runs import dry_run, fitting_resources
 from netpolicy.cluster.workloads import container_state, has_ended, last_words, why_stuck
 from netpolicy.core.errors import GuardError
-from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.render.facts import Options
-from netpolicy.render.layout import FIREWALL, NAME, RULES_FILE, STAND_IN, Manifest, labels, manifest
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import FIREWALL, GATE, NAME, STAND_IN, Manifest, labels, manifest
 from netpolicy.render.manifests.servers import mounted_config
-from netpolicy.render.pod.spec import protect, unprivileged, with_pull_secrets
+from netpolicy.render.pod.containers import unprivileged_in
+from netpolicy.render.pod.spec import protect, with_pull_secrets
 from netpolicy.verify.report import Check, Layer, Status
 from netpolicy.verify.session import PYTHON_ARGUMENTS, ProberError, Session
 
 PODS_AT_ONCE = 8
 MOST_PROBERS = 10  # in one pod's spec. Another is added only when the last has been killed
 _LIFETIME = 600  # seconds; ends what we started, should we be killed
+_SECONDS_AT_THE_GATE = 30
 _PROBER = "prober"
 _NAME_PREFIX = "netpolicy-prober-"
 _FOREIGN_FIELDS = ("args", "env", "envFrom", "targetContainerName", "volumeMounts")
+
+
+class HeldAtTheGate(ClusterError):
+    """A pod without a firewall has not seen its NetworkPolicy enforced."""
 
 
 def addresses_of(pod: Manifest) -> list[Address]:
@@ -60,22 +67,21 @@ def temporary_pod(cluster: Cluster, options: Options, namespace: str, role: str,
 
 @contextmanager
 def stand_in(
-    cluster: Cluster, options: Options, namespace: str, policy: Policy, rules: str | None = None
+    cluster: Cluster, guard: Guard, namespace: str, files: Mapping[str, str] | None = None
 ) -> Iterator[tuple[Manifest, Session]]:
-    """A guarded pod, and the prober in it. Given `rules`, it loads those in place of the namespace's ConfigMap."""
-    probers = (
-        _container(_PROBER, options.image) | {"resources": each} for each in fitting_resources(cluster, namespace)
-    )
-    specs = [protect({"containers": [prober]}, policy, options.image) for prober in probers]
+    """A guarded pod, and the prober in it. Given `files`, it has those in place of the namespace's ConfigMap."""
+    options, prober = guard.options, _container(_PROBER, guard.options.image, {})
+    sizes = fitting_resources(cluster, guard, namespace)
+    specs = [protect({"containers": [prober | {"resources": each}]}, guard) for each in sizes]
     spec = next(
         (each for each in specs if dry_run(cluster, namespace, each, {"labels": labels(STAND_IN)}).stored), specs[0]
     )
     own_config = f"{NAME}-{STAND_IN}-{secrets.token_hex(3)}"
-    if rules is not None:
+    if files:
         mounted_config(spec)["name"] = own_config
     with temporary_pod(cluster, options, namespace, STAND_IN, spec) as pod:
-        if rules is not None:
-            config = manifest("ConfigMap", own_config, namespace, data={RULES_FILE: rules})
+        if files:
+            config = manifest("ConfigMap", own_config, namespace, data=files)
             owner = {"apiVersion": "v1", "kind": "Pod", **{key: pod["metadata"][key] for key in ("name", "uid")}}
             config["metadata"]["ownerReferences"] = [owner]  # so it goes when the pod does
             cluster.create(config)
@@ -96,8 +102,8 @@ def may_pass_in_a_moment(error: ClusterError, admission_policy: str) -> bool:
 
 @contextmanager
 def prober_beside(cluster: Cluster, pod: Manifest) -> Iterator[Session]:
-    """From the image of the pod's own firewall, which never changes: the pod may lack the pull secret for another."""
-    [image] = (each["image"] for each in pod["spec"]["initContainers"] if each["name"] == FIREWALL)
+    """From the image of the pod's first container, which never changes. It may lack the pull secret for another."""
+    image = pod["spec"]["initContainers"][0]["image"]
     earlier = [each for each in pod["spec"].get("ephemeralContainers", []) if each["name"].startswith(_NAME_PREFIX)]
     name = next((each["name"] for each in earlier if _is_usable(each, pod, image)), None)
     if not name:
@@ -107,7 +113,9 @@ def prober_beside(cluster: Cluster, pod: Manifest) -> Iterator[Session]:
                 "altered, and gets no more; replace the pod"
             )
         name = f"{_NAME_PREFIX}{len(earlier) + 1}"  # two runs that add it at once add the same one
-        cluster.change(pod, {"spec": {"ephemeralContainers": [_container(name, image)]}}, "ephemeralcontainers")
+        cluster.change(
+            pod, {"spec": {"ephemeralContainers": [_container(name, image, pod["spec"])]}}, "ephemeralcontainers"
+        )
     with prober_in(cluster, _once_running(cluster, pod, name), name) as session:
         yield session
 
@@ -148,15 +156,15 @@ def _stays(cluster: Cluster, pod: Manifest) -> bool:
     return not has_ended(now) and "deletionTimestamp" not in now["metadata"]
 
 
-def _container(name: str, image: str) -> Manifest:
+def _container(name: str, image: str, pod_spec: Manifest) -> Manifest:
     """`timeout 0` never ends it, and passes on the kubelet's SIGTERM, which `sleep` as process 1 would ignore."""
     command = ["timeout", "0", "sleep", "infinity"]
-    return {"name": name, "image": image, "command": command, "securityContext": unprivileged()}
+    return {"name": name, "image": image, "command": command, "securityContext": unprivileged_in(pod_spec)}
 
 
 def _is_usable(container: Manifest, pod: Manifest, image: str) -> bool:
     """Whoever may debug the pod can add a container of any name, and must not get to answer in the prober's place."""
-    is_ours = _container(container["name"], image).items() <= container.items()
+    is_ours = _container(container["name"], image, pod["spec"]).items() <= container.items()
     has_more = any(map(container.get, _FOREIGN_FIELDS))
     return is_ours and not has_more and "terminated" not in container_state(pod, container["name"])
 
@@ -164,12 +172,17 @@ def _is_usable(container: Manifest, pod: Manifest, image: str) -> bool:
 def _once_running(cluster: Cluster, pod: Manifest, container: str) -> Manifest:
     namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
     where = f"container {container} of pod {namespace}/{name}"
+    not_held = time.monotonic()
 
     def running() -> Manifest | None:
-        nonlocal pod
+        nonlocal pod, not_held
         pod = cluster.get("Pod", name, namespace) or {"status": {"phase": "Failed"}}
         if (firewall := container_state(pod, FIREWALL)).get("terminated", {}).get("exitCode"):
             raise ClusterError(f"the firewall rules do not load in pod {namespace}/{name}: {last_words(firewall)}")
+        if "running" not in container_state(pod, GATE):
+            not_held = time.monotonic()
+        elif time.monotonic() - not_held > _SECONDS_AT_THE_GATE:
+            raise HeldAtTheGate(f"pod {namespace}/{name} is held at its gate: {_why_held(cluster, pod)}")
         if "terminated" in container_state(pod, container) or pod["status"]["phase"] == "Failed":
             raise ClusterError(f"{where} ended before it could be used")
         return pod if "running" in container_state(pod, container) and pod["status"].get("podIPs") else None
@@ -177,6 +190,14 @@ def _once_running(cluster: Cluster, pod: Manifest, container: str) -> Manifest:
     try:
         wait_for(where, running)
     except ClusterError as error:
-        cause = why_stuck(pod) if "metadata" in pod else None
-        raise ClusterError(f"{error}: {cause}" if cause else str(error)) from None
+        if cause := "metadata" in pod and why_stuck(pod):
+            raise ClusterError(f"{error}: {cause}") from None
+        raise
     return pod
+
+
+def _why_held(cluster: Cluster, pod: Manifest) -> str:
+    with suppress(ClusterError, ValueError):
+        *_, (_, last) = cluster.log(pod, GATE, _LIFETIME)
+        return last.partition("since ")[2]
+    return "the NetworkPolicy is not enforced, or the gateway does not answer"

@@ -11,19 +11,18 @@ from functools import cached_property
 
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.workloads import is_ready, live_pods
-from netpolicy.core.policy import Policy
-from netpolicy.core.ranges import Address
-from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_answer
+from netpolicy.core.policy import PARTNER_KEYS, Policy
+from netpolicy.core.verdict import CallbackUrl
 from netpolicy.core.version import VERSION
-from netpolicy.render.layout import GATEWAY, RESOLVER, Manifest, labels, servers_namespace, some_of
+from netpolicy.render.layout import GATEWAY, RESOLVER, RULES_FILE, Manifest, labels, servers_namespace, some_of
 from netpolicy.render.manifests.pod_config import Deployed
 from netpolicy.render.manifests.servers import SERVERS, ServerObjects
-from netpolicy.render.pod.spec import checksum
+from netpolicy.render.text import checksum
 from netpolicy.verify.firewall import firewall_checks
 from netpolicy.verify.gateway import SINK_ANSWERS, gateway_checks
 from netpolicy.verify.probers import PODS_AT_ONCE, addresses_of, families_of, prober_in, unless_it_goes, unproven
 from netpolicy.verify.report import Check, Layer, Status, check
-from netpolicy.verify.resolver import exception_checks, resolve, resolver_answers, resolver_checks
+from netpolicy.verify.resolver import exception_checks, receiver_addresses, resolver_answers, resolver_checks
 from netpolicy.verify.session import ProberError, Session
 
 _FILES, _DENIES, _FIREWALL = "each replica read the rendered files", "each replica denies", "each replica's firewall"
@@ -124,7 +123,9 @@ class _Server:
             if self.role == RESOLVER:
                 return found | {_DENIES: list(_resolver(session, this_one))}
             found[_DENIES] = list(_gateway(session, this_one, self.approved))
-            return found | {_FIREWALL: list(firewall_checks(session, _dialling_out(self._policy), families_of(pod)))}
+            if RULES_FILE in self._rendered.files:
+                found[_FIREWALL] = list(firewall_checks(session, _dialling_out(self._policy), families_of(pod)))
+            return found
 
     def _files(self, session: Session) -> Iterator[Check]:
         layer, files = Layer(self.role), self._rendered.files
@@ -145,25 +146,15 @@ def _resolver(session: Session, policy: Policy) -> Iterator[Check]:
 
 
 def _gateway(session: Session, policy: Policy, approved: CallbackUrl) -> Iterator[Check]:
-    if public := _address_of_the_receiver(session, policy, approved):
-        yield from gateway_checks(session, policy, approved, public)
-    else:  # whose fault that is, the callback's own check tells
+    if public := receiver_addresses(session, policy, approved):
+        yield from gateway_checks(session, policy, approved, public[0])
+    else:
         yield Check(Layer.GATEWAY, SINK_ANSWERS, Status.SKIP, "not probed: it finds no address for the receiver")
-
-
-def _address_of_the_receiver(session: Session, policy: Policy, approved: CallbackUrl) -> Address | None:
-    if approved.address:
-        return approved.address
-    found = resolve(session, policy, approved.host) if resolver_answers(session, policy).status is Status.PASS else []
-    try:
-        return check_answer(approved, found, policy)[0] if found else None
-    except CallbackRejected:
-        return None
 
 
 def _dialling_out(policy: Policy) -> Policy:
     """The gateway's firewall is that of a pod with direct egress and no exceptions, which knows no names."""
     dropped = {GATEWAY, "proxy", "exceptions"}
     if policy.partner_set.open_ranges is None:
-        dropped |= {"partners", "egress_hosts"}
+        dropped |= PARTNER_KEYS
     return Policy.parse({key: value for key, value in policy.settings().items() if key not in dropped})

@@ -24,12 +24,23 @@ class Status(StrEnum):
     SKIP = "skip"  # does not apply here, and proves nothing
 
 
+class Basis(StrEnum):
+    PROBED = "probed"
+    INFERRED = "inferred"  # from the objects in the cluster
+    OPEN = "left open"
+
+
 @dataclass(frozen=True)
 class Check:
     layer: Layer
     name: str
     status: Status
     detail: str
+    basis: Basis = Basis.PROBED
+
+    @property
+    def how(self) -> str:
+        return "" if self.status is Status.SKIP and self.basis is not Basis.OPEN else self.basis
 
     def __str__(self) -> str:
         return f"{self.layer}: {self.name}: {self.detail}"
@@ -54,6 +65,8 @@ class Verification:
     notes: list[str] = field(default_factory=list)
     """What the operator should know, though it is no fault."""
     pods: Coverage | None = None
+    on_trial: bool = False
+    """Whether the partner list is."""
 
     @property
     def failures(self) -> list[Check]:
@@ -70,14 +83,21 @@ class Verification:
     @property
     def summary(self) -> str:
         counts = Counter(each.status for each in self.checks)
-        verdict = "the guard holds" if self.ok else f"FAILED in {', '.join(self.failed_layers)}"
+        sound = (
+            "forbidden addresses are denied, and the partner list is only on trial"
+            if self.on_trial
+            else "the guard holds"
+        )
+        verdict = sound if self.ok else f"FAILED in {', '.join(self.failed_layers)}"
         numbers = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed, {counts[Status.SKIP]} skipped"
         covered = f"; {self.pods.probed} of {self.pods.running} pods probed" if self.pods else ""
+        if opened := [each.name for each in self.checks if each.basis is Basis.OPEN]:
+            covered += f"; left open: {', '.join(opened)}"
         return f"{self.target}: {verdict} ({numbers}{covered})"
 
     def as_lines(self) -> list[str]:
         """The checks, the notes and the summary."""
-        rows = [f"{c.status}  {c.layer:<13}  {c.name:<48}  {c.detail}" for c in self.checks]
+        rows = [f"{c.status}  {c.layer:<13}  {c.how:<9}  {c.name:<48}  {c.detail}" for c in self.checks]
         return [*rows, *(f"note: {note}" for note in self.notes), self.summary]
 
     def as_json(self) -> dict[str, Any]:

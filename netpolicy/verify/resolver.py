@@ -1,14 +1,15 @@
 """Probing the resolver, which only ever involves DNS queries."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ipaddress import ip_address
 
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address
 from netpolicy.core.table import contains
+from netpolicy.core.verdict import CallbackRejected, CallbackUrl, check_answer
 from netpolicy.render.layers.unbound import MIXED_NAME, RECORD_TYPES, SINKS
-from netpolicy.verify.report import Check, Layer, check
+from netpolicy.verify.report import Check, Layer, Status, check
 from netpolicy.verify.session import Probe, Session
 from netpolicy.verify.targets import STRANGER
 
@@ -29,9 +30,20 @@ def resolver_answers(session: Session, policy: Policy) -> Check:
     return check(Layer.RESOLVER, "answers", False, "", f"no: {code}" if policy.resolver else "the policy names none")
 
 
-def resolve(session: Session, policy: Policy, name: str) -> list[Address]:
-    answers = session.run([_query(policy, name, kind) for kind in RECORD_TYPES.values()])
+def resolve(session: Session, server: Address | str, name: str) -> list[Address]:
+    answers = session.run([("lookup", {"server": str(server), "name": name, "kind": k}) for k in RECORD_TYPES.values()])
     return [ip_address(address) for answer in answers for address in answer["addresses"]]
+
+
+def receiver_addresses(session: Session, policy: Policy, approved: CallbackUrl) -> Sequence[Address]:
+    """Those that the policy allows. If there are none, the callback's own check tells whose fault that is."""
+    if approved.address:
+        return [approved.address]
+    answers = resolver_answers(session, policy).status is Status.PASS
+    try:
+        return check_answer(approved, resolve(session, policy.resolver[0], approved.host) if answers else [], policy)
+    except CallbackRejected:
+        return []
 
 
 def resolver_checks(session: Session, policy: Policy) -> Iterator[Check]:
@@ -52,7 +64,7 @@ def resolver_checks(session: Session, policy: Policy) -> Iterator[Check]:
 def exception_checks(session: Session, policy: Policy) -> Iterator[Check]:
     """The names whose addresses change. None of them is dialled."""
     for name, ranges in policy.moving_ranges.items():
-        found = resolve(session, policy, name)
+        found = resolve(session, policy.resolver[0], name)
         outside = ", ".join(str(address) for address in found if not contains(ranges, address))
         problem = f"NOT DENIED: {outside}" if outside else "it has no address in its cidrs; see the resolver's log"
         yield check(Layer.RESOLVER, f"exception {name}", bool(found) and not outside, "inside its cidrs", problem)

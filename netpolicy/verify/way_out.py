@@ -5,7 +5,7 @@ image and rules. Afterwards, and before any executor is replaced, one tries from
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
 
@@ -16,11 +16,12 @@ from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
 from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Guard
-from netpolicy.render.layers.balancing import BalancedPolicy
-from netpolicy.render.layers.unbound import NOWHERE_NAME
+from netpolicy.render.layers.unbound import MIXED_NAME, NOWHERE_NAME
 from netpolicy.render.layout import servers_namespace
+from netpolicy.render.pod.modes import mode_of
 from netpolicy.verify.node_trial import is_rewritten
 from netpolicy.verify.probers import has_no_room, may_pass_in_a_moment, prober_beside, stand_in
+from netpolicy.verify.resolver import resolve
 from netpolicy.verify.session import Session
 from netpolicy.verify.targets import PUBLIC
 
@@ -33,11 +34,11 @@ class CutOff(GuardError):
     """A guarded pod does not get out."""
 
 
-def prove_beside_the_servers(cluster: Cluster, guard: Guard, rules: str, *, with_proxy: bool) -> None:
+def prove_beside_the_servers(cluster: Cluster, guard: Guard, files: Mapping[str, str], *, with_proxy: bool) -> None:
     """A proxy may admit the executors' namespace alone, so it is tried from here only when that is worth the risk."""
     home = servers_namespace(guard.options.namespace)
-    with stand_in(cluster, guard.options, home, guard.policy, rules) as (_, session):
-        _require_way_out(session, guard.policy, home, with_proxy=with_proxy)
+    with stand_in(cluster, guard, home, files) as (_, session):
+        _require_way_out(session, guard, home, with_proxy=with_proxy)
 
 
 def prove_in_the_namespace(cluster: Cluster, guard: Guard, way_out_moved: bool) -> list[str]:
@@ -57,11 +58,12 @@ def prove_in_the_namespace(cluster: Cluster, guard: Guard, way_out_moved: bool) 
                     f"no pod tried the way out from {namespace}. Run `netpolicy verify` once one is guarded: {error}"
                 ]
             session = temporary.enter_context(prober_beside(cluster, pod))
-        _require_way_out(session, guard.policy, namespace, with_proxy=True)
+        _require_way_out(session, guard, namespace, with_proxy=True)
     return []
 
 
-def obstacles(session: Session, policy: Policy, *, with_proxy: bool = True) -> Iterator[str]:
+def obstacles(session: Session, guard: Guard, *, with_proxy: bool = True) -> Iterator[str]:
+    policy, mode = guard.policy, mode_of(guard)
     resolver = str(policy.resolver[0])
 
     def codes(*names: str) -> set[str]:
@@ -76,6 +78,10 @@ def obstacles(session: Session, policy: Policy, *, with_proxy: bool = True) -> I
     if policy.gateway:
         # The name has no public address, so the gateway's alert is the right answer, and nothing is dialled.
         unmodified = next(address for address in PUBLIC if address.version == policy.gateway[0].version)
+        if not mode.has_firewalls:
+            unmodified, steering = policy.gateway[0], mode.name_servers(guard)[0]
+            if set(resolve(session, steering, MIXED_NAME)) != set(policy.gateway):
+                yield f"the resolver at {steering} does not steer clients to the gateway"
         routes = {
             "the gateway": (policy.gateway[0], ports.GATEWAY_SNI),
             "the gateway, for unmodified clients,": (unmodified, ports.HTTPS),
@@ -97,11 +103,12 @@ def _public_names(policy: Policy) -> list[str]:
     return [pattern.replace("*", "any") for pattern in islice(sorted(patterns), _NAMES_TRIED)]
 
 
-def _require_way_out(session: Session, policy: Policy, namespace: str, *, with_proxy: bool) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while obstacle := next(obstacles(session, policy, with_proxy=with_proxy), None):
+def _require_way_out(session: Session, guard: Guard, namespace: str, *, with_proxy: bool) -> None:
+    deadline, resolver = time.monotonic() + PATIENCE_SECONDS, str(guard.policy.resolver[0])
+    while obstacle := next(obstacles(session, guard, with_proxy=with_proxy), None):
         if time.monotonic() > deadline:
-            if not isinstance(policy, BalancedPolicy) and is_rewritten(session, str(policy.resolver[0]), ports.DNS):
+            may_be_rewritten = mode_of(guard).has_firewalls and not guard.found.socket_balancing
+            if may_be_rewritten and is_rewritten(session, resolver, ports.DNS):
                 obstacle = "the CNI rewrites Services' addresses inside the socket; set socket_balancing to true"
             raise CutOff(f"a guarded pod in namespace {namespace} is cut off: {obstacle}")
         time.sleep(0.3)
@@ -112,7 +119,7 @@ def _stand_in_once_admitted(cluster: Cluster, guard: Guard, temporary: ExitStack
 
     def admitted() -> Session | None:
         try:
-            return temporary.enter_context(stand_in(cluster, guard.options, namespace, guard.policy))[1]
+            return temporary.enter_context(stand_in(cluster, guard, namespace))[1]
         except ClusterError as error:
             if may_pass_in_a_moment(error, admission_name(namespace, "pods")):
                 return None

@@ -8,7 +8,7 @@ import yaml
 
 from netpolicy.cluster.workloads import is_ready
 from netpolicy.render.layout import STAND_IN, labels
-from netpolicy.render.pod.spec import unprivileged
+from netpolicy.render.pod.containers import unprivileged
 from tests.lab import images, pods
 from tests.lab.command import netpolicy
 from tests.lab.node import apply, get, kubectl

@@ -7,7 +7,7 @@ import pytest
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, why_stuck
 from netpolicy.render.layout import PREDATES_LABEL
-from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.pod.modes import first_container_of
 from tests.lab import REPOSITORY, images, manual, pods, registry, tools
 from tests.lab.cache import run
 from tests.lab.cluster_services import start_redis
@@ -42,7 +42,7 @@ def helm(verb):
 def firewalls():
     """By the name of each pod that has not ended: the image of its firewall, or None."""
     running = (pod for pod in Cluster().list("Pod", NAMESPACE) if not has_ended(pod))
-    return {pod["metadata"]["name"]: (firewall_of(pod["spec"]) or {}).get("image") for pod in running}
+    return {pod["metadata"]["name"]: (first_container_of(pod["spec"]) or {}).get("image") for pod in running}
 
 
 def restart(until_all_have):
@@ -56,7 +56,7 @@ def restart(until_all_have):
 def firewall_of_job(name):
     kubectl("wait", "-n", NAMESPACE, f"job/{name}", "--for=condition=Complete", "--timeout=120s")
     [pod] = Cluster().list("Pod", NAMESPACE, {"controller-uid": get("job", "-n", NAMESPACE, name)["metadata"]["uid"]})
-    return firewall_of(pod["spec"])["image"]
+    return first_container_of(pod["spec"])["image"]
 
 
 def selected_pods():

@@ -13,11 +13,12 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
+from netpolicy.render.pod.reader import READER_PREFIX
 from netpolicy.verify.gateway import proxy_header
 from tests.lab import pods
 from tests.lab.command import netpolicy
 from tests.lab.example_agent import ask_agent
-from tests.lab.node import apply, get, kubectl
+from tests.lab.node import STATE, apply, get, kubectl
 from tests.lab.waiting import eventually
 from tests.lab.world import DECOYS, PUBLIC4
 
@@ -53,9 +54,11 @@ def test_a_denied_curl_and_a_refused_name_are_explained_and_no_probe_is(stack, s
         assert pod.curl("https://hooks.partner.example/") == "204"
         assert pod.curl(f"https://{curled}/", "--resolve", f"{curled}:443:{PUBLIC4}").startswith("curl: (35)")
         assert pod.curl(f"http://{name}:5432/").startswith("curl: (6)")
+        assert {pod.curl(f"http://{service}:5432/")[:9] for _ in range(2)} == {"curl: (7)"}
         expected = {
             ("gateway", "unspecified"): curled,
             ("resolver", "internal_name"): name,
+            ("nftables", "cluster"): None,
         }
         rows = rows_of(pod, expected.keys())
         printed = netpolicy("denials", "--pod", pod.name)
@@ -65,11 +68,56 @@ def test_a_denied_curl_and_a_refused_name_are_explained_and_no_probe_is(stack, s
     assert rows["gateway", "unspecified"]["advice"].startswith("No setting allows it")
     assert (printed.returncode, printed.stdout.count(" resolver "), "Not read" in printed.stdout) == (1, 1, False)
 
-    [line] = [line for line in printed.stdout.splitlines() if line.lstrip().startswith("exceptions:")]
+    refused = rows["nftables", "cluster"]
+    assert (refused["protocol"], refused["port"], refused["count"]) == ("tcp", 5432, 2)
+    assert refused["add_to_policy"]["exceptions"][0]["service"] == "default/orders"
+
+    line = next(line for line in printed.stdout.splitlines() if line.lstrip().startswith("exceptions:"))
     intent, cluster = Policy.parse(yaml.safe_load(line)), Cluster()
     guard = with_dependencies(replace(read_deployed(cluster, "agents").guard, intent=intent), cluster)
     opened = {(peer.host, peer.address, peer.port) for peer in guard.policy.fixed_exceptions}
     assert (name, ip_address(service), 5432) in opened
+
+
+def test_nobody_may_enter_the_reader(executor):
+    assert denials("--pod", executor.name)["not_read"] == {}
+    for verb, *command in (("exec", "--", "nft", "flush", "ruleset"), ("attach",)):
+        with pytest.raises(RuntimeError, match="nobody may enter it"):
+            kubectl(verb, "-n", "agents", executor.name, "-c", f"{READER_PREFIX}1", *command)
+
+
+def test_a_team_sees_its_own_denials_with_the_roles_and_can_change_nothing(world, executor, tmp_path):
+    role, team = "callback-guard.agents.denials", "--as=team"
+    for namespace in ("agents", "agents-guard"):
+        kubectl("create", "rolebinding", "team", "-n", namespace, f"--role={role}", "--user=team")
+    config = json.loads((STATE / "kubeconfig").read_text())
+    kubectl("create", "serviceaccount", "team", "-n", "default")
+    config["users"][0]["user"] = {"token": kubectl("create", "token", "team", "-n", "default").strip()}
+    for namespace in ("agents", "agents-guard"):
+        kubectl("set", "subject", "rolebinding", "team", "-n", namespace, "--serviceaccount=default:team")
+    (own := tmp_path / "kubeconfig").write_text(json.dumps(config))
+
+    denials("--pod", executor.name)  # which gives the pod its reader
+    assert executor.curl("http://peer:8080/").startswith("curl: (6)")
+    assert executor.curl("http://10.9.0.5:5432/").startswith("curl: (7)")
+
+    def destinations():
+        return {row["destination"] for row in denials("--kubeconfig", own, "--pod", executor.name)["denials"]}
+
+    eventually(lambda: destinations() >= {"peer", "tcp 10.9.0.5:5432"}, 30)
+    assert [name for name, _ in world.dns.queries if name == "peer"] == []
+    with pods.running("agents", pods.guarded("agents")) as new:
+        [cause] = denials("--kubeconfig", own, "--pod", new.name)["not_read"]
+    assert "it has no reader yet" in cause
+    for namespace in ("agents", "agents-guard"):
+        rules = kubectl("auth", "can-i", "--list", "--no-headers", "-n", namespace, team).splitlines()
+        assert {rule.rpartition("[")[2].strip("] ") for rule in rules if "selfsubject" not in rule} <= {
+            "get",
+            "list",
+            "get list",
+        }
+    with pytest.raises(RuntimeError, match="Forbidden"):
+        kubectl("get", "pods", "-n", "default", team)
 
 
 def test_a9_a_denied_callbacks_hostname_appears_nowhere(world, executor, deployed):

@@ -12,7 +12,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.cluster.dry_runs import dry_run, plain_spec
 from netpolicy.render.layout import INJECTION_VERSIONS
-from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.pod.modes import first_container_of
 from tests.lab import images, pods
 from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import kubectl
@@ -27,7 +27,7 @@ def every_new_pod_guarded():
         cluster = Cluster()
         while not stop.wait(0.05):
             answer = dry_run(cluster, "agents", plain_spec(images.AGENT, {}))
-            seen[answer.refusal or ("guarded" if firewall_of(answer.stored) else "unguarded")] += 1
+            seen[answer.refusal or ("guarded" if first_container_of(answer.stored) else "unguarded")] += 1
 
     with ThreadPoolExecutor(1) as thread:
         trying = thread.submit(try_pods)

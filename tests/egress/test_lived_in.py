@@ -14,8 +14,9 @@ import pytest
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import has_ended, wait_for_rollout
 from netpolicy.render.layout import NO_EGRESS_LABEL, POD_SECURITY_LABEL, manifest
+from netpolicy.render.pod.containers import unprivileged
+from netpolicy.render.pod.modes import first_container_of
 from netpolicy.render.pod.resources import resources
-from netpolicy.render.pod.spec import firewall_of, unprivileged
 from tests.lab import images, manual, pods, workloads
 from tests.lab.command import netpolicy
 from tests.lab.example_agent import deliver
@@ -62,7 +63,9 @@ def one(name):
 def settled(guarded):
     def is_so():
         live = [pod for pod in Cluster().list("Pod", NAMESPACE) if not has_ended(pod)]
-        return len(pods.ready_pods(NAMESPACE)) == 8 and {bool(firewall_of(pod["spec"])) for pod in live} == {guarded}
+        return len(pods.ready_pods(NAMESPACE)) == 8 and {bool(first_container_of(pod["spec"])) for pod in live} == {
+            guarded
+        }
 
     eventually(is_so, 300, pause=1)
 

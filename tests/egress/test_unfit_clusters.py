@@ -8,7 +8,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.dry_runs import dry_run, plain_spec
 from netpolicy.render.admission.validation import bound_to, resource_rule
 from netpolicy.render.layout import FIREWALL, NAME, manifest
-from netpolicy.render.pod.spec import firewall_of
+from netpolicy.render.pod.modes import first_container_of
 from tests.lab import images
 from tests.lab.node import RUNTIME_WRAPPERS, apply, guard_objects, kubectl
 from tests.lab.stack import Stack
@@ -98,8 +98,8 @@ def test_a_first_update_that_would_refuse_every_pod_leaves_them_admitted_and_can
 
     try:
         assert "no init containers here" in unfit.failed_up()
-        assert not firewall_of(eventually(new_pod, 10))
+        assert not first_container_of(eventually(new_pod, 10))
     finally:
         kubectl("delete", "validatingadmissionpolicybinding,validatingadmissionpolicy", "late")
     unfit.up()
-    assert firewall_of(new_pod())
+    assert first_container_of(new_pod())

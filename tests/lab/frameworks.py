@@ -20,7 +20,7 @@ def _pip_install(*arguments):
 
 
 def python(framework):
-    """The interpreter of "strands", which has a2a-sdk 0.3 and pytest, or of "adk"."""
+    """The interpreter of "strands", which has a2a-sdk 0.3 and pytest, of "adk", or of "tools" that agents run."""
     pins = PINS / f"{framework}.txt"
 
     def build(folder):
@@ -46,7 +46,7 @@ def variables(sdk_version=None):
 
 
 def install():
-    for framework in ("strands", "adk"):
+    for framework in ("strands", "adk", "tools"):
         python(framework)
     for version in (LOWEST_0_3, *UNSUPPORTED):
         sdk(version)

@@ -105,7 +105,7 @@ CMD ["python3", "/opt/project/examples/agent/agent.py"]
     return _image("agent", "lab.test/agent-libraries:1", containerfile, guard(), [LOCK], install)
 
 
-def agent(archive, source=REPOSITORY, tag=AGENT):
+def agent(archive, source=REPOSITORY, tag=AGENT, user=None):
     """Write the example agent's image: the cached one, plus a layer with this code. Buildah takes far longer."""
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as files:
@@ -116,6 +116,7 @@ def agent(archive, source=REPOSITORY, tag=AGENT):
         config = json.load(old.extractfile(manifest["Config"]))
         config["rootfs"]["diff_ids"].append(f"sha256:{hashlib.sha256(layer.getvalue()).hexdigest()}")
         config.pop("history")
+        config["config"]["User"] = user or config["config"]["User"]
         for name in manifest["Layers"]:
             new.addfile(old.getmember(name), old.extractfile(name))
         manifest = {"Config": "config.json", "RepoTags": [tag], "Layers": [*manifest["Layers"], "project.tar"]}

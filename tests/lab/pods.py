@@ -82,8 +82,7 @@ def all_addresses():
 
 def guarded(namespace, *containers):
     """A pod spec as `netpolicy patch` would make it."""
-    deployed = read_deployed(Cluster(), namespace)
-    return protect({"containers": list(containers or [IDLE])}, deployed.guard.policy, deployed.guard.options.image)
+    return protect({"containers": list(containers or [IDLE])}, read_deployed(Cluster(), namespace).guard)
 
 
 def manifest(namespace, spec):

@@ -14,6 +14,7 @@ from tests.lab.cache import CACHE, cached, run
 GO_MODULE = Path(__file__).with_name("go")
 CILIUM_MODULE = GO_MODULE / "cilium"
 API_SERVER_MODULE = GO_MODULE / "apiserver"
+GVISOR_MODULE, AGENT_SANDBOX_MODULE = GO_MODULE / "gvisor", GO_MODULE / "agent-sandbox"
 QUICK_BUILD = ("-buildvcs=false", "-gcflags=all=-N -l -dwarf=false")
 PROVIDER_VERSION = "4.25.0"
 HELM_VERSIONS = {3: "3.15.1", 4: "4.2.0"}
@@ -133,10 +134,34 @@ def cilium_programs():
     return cached("cilium", [CILIUM_MODULE / "go.sum"], build, "building Cilium: about 7 minutes on two cores, once")
 
 
+def runsc():
+    """gVisor. It reaches into the Go runtime, and so needs the Go of its day, and those parts optimised."""
+
+    def build(folder):
+        optimised = (f"-gcflags={each}=-dwarf=false" for each in ("std", "gvisor.dev/...", "golang.org/x/sys/..."))
+        with _go(GVISOR_MODULE, "go-1.23", "1.23.12") as go:
+            go("build", *QUICK_BUILD, *optimised, "-ldflags=-s -w", "-o", f"{folder}/", "gvisor.dev/gvisor/runsc")
+
+    return cached("gvisor", [GVISOR_MODULE / "go.sum"], build, "building gVisor: about 2 minutes, once") / "runsc"
+
+
+def agent_sandbox():
+    """A folder with the controller of kubernetes-sigs/agent-sandbox, and its CRDs."""
+
+    def build(folder):
+        with _go(AGENT_SANDBOX_MODULE) as go:
+            module = json.loads(go("mod", "download", "-json", "sigs.k8s.io/agent-sandbox"))
+            go("build", *QUICK_BUILD, "-ldflags=-s -w", "-o", f"{folder}/", "tool")
+        run("cp", "--recursive", "--no-preserve=mode", Path(module["Dir"], "k8s/crds"), folder)
+
+    notice = "building agent-sandbox's controller: about 3 minutes, once"
+    return cached("agent-sandbox", [AGENT_SANDBOX_MODULE / "go.sum"], build, notice)
+
+
 @contextmanager
-def _go(module):
+def _go(module, name="go", version="1.26.3"):
     """A function that runs `go` in this module, with a build cache that lasts as long as the block."""
-    go = conda("go", "go-nocgo==1.26.3") / "bin/go"
+    go = conda(name, f"go-nocgo=={version}") / "bin/go"
     with tempfile.TemporaryDirectory() as scratch:
         env = os.environ | {"CGO_ENABLED": "0", "GOGC": "400", "GOCACHE": scratch, "GOTOOLCHAIN": "local"}
         yield lambda *arguments: run(go, *arguments, cwd=module, env=env)

@@ -13,23 +13,14 @@ import json
 from netpolicy.core.policy import Policy
 from netpolicy.render.admission.validation import Admission, admission_name, bound_to, guarded_scope, resource_rule
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import FIREWALL, FOLDER, STAND_IN, Manifest, labels, manifest
+from netpolicy.render.layout import FIRST_CONTAINERS, FOLDER, NAME, STAND_IN, Manifest, labels, manifest
+from netpolicy.render.pod.aliases import alias_names, aliased_hosts
+from netpolicy.render.pod.containers import MOUNT, SECCOMP, VOLUME
 from netpolicy.render.pod.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
-from netpolicy.render.pod.forwarder import forwarder
+from netpolicy.render.pod.modes import mode_of
 from netpolicy.render.pod.resources import FORWARDER_RESOURCES, MODEL_RESOURCES, has_resources
-from netpolicy.render.pod.security import NO_ROOM_FOR_THE_FIREWALL
-from netpolicy.render.pod.spec import (
-    MOUNT,
-    NO_PROXY_NAMES,
-    OWN_PREFIX,
-    SECCOMP,
-    VOLUME,
-    alias_names,
-    firewall_container,
-    guard_variables,
-    unprivileged,
-    unproxied_hosts,
-)
+from netpolicy.render.pod.security import NO_ROOM_FOR_THE_GUARD, WHY_NO_ROOT, dropped_capabilities
+from netpolicy.render.pod.spec import NO_PROXY_NAMES, OUR_CONTAINERS, OWN_PREFIX, guard_variables, unproxied_hosts
 
 _KINDS = ("initContainers", "containers")
 # Kubernetes calls a container invalid that has one of these and allowPrivilegeEscalation: false.
@@ -52,20 +43,24 @@ def injection(guard: Guard) -> Admission | None:
     options, policy = guard.options, guard.policy
     if not guard.found.injection:
         return None
-    variables = guard_variables(policy)
+    variables, mode = guard_variables(policy), mode_of(guard)
+    sidecar = mode.sidecar(guard)
+    unwanted = (name for name in OUR_CONTAINERS if name not in (mode.container, sidecar and sidecar["name"]))
     steps = [
-        _contexts() + _appended_in_each("volumeMounts", MOUNT, f"x.mountPath == '{FOLDER}'"),
+        *map(_removed, unwanted),
+        *([] if options.allow_root else [_note_on_root()]),
+        _contexts(options.allow_root) + _appended_in_each("volumeMounts", MOUNT, f"x.mountPath == '{FOLDER}'"),
         *(_reference_kept(name) for name in NO_PROXY_NAMES if name in variables),
         *map(_variable, variables),
-        _firewall(options.image),
-        *([_forwarder(sidecar)] if (sidecar := forwarder(policy, options.image)) else []),
-        _pod(policy, options.pull_secrets) + (_host_aliases(policy) if policy.exceptions else []),
+        _first_container(mode.first_container(options)),
+        *([_in_place_of_its_namesake(1, sidecar | {"resources": _Cel(FORWARDER_RESOURCES)}, [])] if sidecar else []),
+        _pod(mode.name_servers(guard), options.pull_secrets) + (_host_aliases(policy) if aliased_hosts(policy) else []),
     ]
     label_tests = (f"object.metadata.?labels[?'{k}'].orValue('') == '{v}'" for k, v in labels(STAND_IN).items())
     conditions = {
         "not-a-stand-in": f"!({' && '.join(label_tests)})",  # with these, the validating policies are tested
         "can-be-guarded": " && ".join(
-            ["dyn(object.spec).?containers.orValue(null) != null", *(ban.passes for ban in NO_ROOM_FOR_THE_FIREWALL)]
+            ["dyn(object.spec).?containers.orValue(null) != null", *(ban.passes for ban in NO_ROOM_FOR_THE_GUARD)]
         ),
     }
     spec = {
@@ -88,24 +83,49 @@ def _tables(policy: Policy) -> dict[str, str]:
     tables: dict[str, object] = {"settings": guard_variables(policy)}
     if policy.proxy:
         tables["unproxied"] = dict.fromkeys(unproxied_hosts(policy), True)
-    if policy.exceptions:
+    if aliased_hosts(policy):
         tables["aliases"] = alias_names(policy)
-        tables["aliased"] = dict.fromkeys((peer.host for peer in policy.exceptions), True)
+        tables["aliased"] = dict.fromkeys(aliased_hosts(policy), True)
     return {name: json.dumps(table) for name, table in tables.items()}
 
 
-def _contexts() -> Patches:
+def _removed(name: str) -> Patches:
+    removal = _patch("initContainers/' + string(i) + '", op="remove")
+    return [f"{_EARLY}.transformList(i, c, c.name == '{name}', {removal})"]
+
+
+def _note_on_root() -> Patches:
+    """The kubelet's error cannot be changed, and does not say who set runAsNonRoot. `kubectl describe` shows both."""
+    no_user = "!object.spec.?securityContext.?runAsUser.hasValue() && " + (
+        "object.spec.containers.exists(c, !c.?securityContext.?runAsUser.hasValue())"
+    )
+    holder, key = "JSONPatch{op: 'add', path: '/metadata/annotations", f"{NAME}~1run-as-non-root"
+    return [
+        _when(f"{no_user} && size(object.metadata.?annotations.orValue({{}})) == 0", f"{holder}', value: {{}}}}"),
+        _when(no_user, f"{holder}/{key}', value: {json.dumps(WHY_NO_ROOT)}}}"),
+    ]
+
+
+def _contexts(allow_root: bool) -> Patches:
     def default(path: str, value: object, unless: str = "false") -> Patches:
         return _in_each(f"!c.?{path.replace('/', '.?')}.hasValue() && !({unless})", path, value)
 
+    drops = "c.?securityContext.?capabilities.?drop.orValue([])"
     pods_profile = f"object.spec.?securityContext.?seccompProfile.?type.orValue('{SECCOMP['type']}')"
     return [
         *default("securityContext", {}),
-        *_in_each("true", "securityContext/runAsNonRoot", True),
+        *([] if allow_root else _in_each("true", "securityContext/runAsNonRoot", True)),
         *default("securityContext/allowPrivilegeEscalation", False, unless=_ESCALATES),
         *default("securityContext/seccompProfile", SECCOMP, unless=f"{pods_profile} != '{SECCOMP['type']}'"),
         *default("securityContext/capabilities", {}),
-        *_appended_in_each("securityContext/capabilities/drop", "ALL", "x == 'ALL'"),
+        *_in_each(f"size({drops}) == 0", "securityContext/capabilities/drop", []),
+        *(
+            patch
+            for each in dropped_capabilities(allow_root)
+            for patch in _in_each(
+                f"!{drops}.exists(x, x in ['ALL', '{each}'])", "securityContext/capabilities/drop/-", each
+            )
+        ),
     ]
 
 
@@ -138,23 +158,18 @@ def _variable(name: str) -> Patches:
     return updated + added if name.isupper() else updated
 
 
-def _firewall(image: str) -> Patches:
-    former = f"{_EARLY}.filter(c, c.name == '{FIREWALL}')[?0]"
-    pushed_down = f"initContainers/' + string({_EARLY}.map(c, c.name).indexOf('{FIREWALL}') + 1) + '"
+def _first_container(ours: Manifest) -> Patches:
+    former = f"{_EARLY}.filter(c, c.name == '{ours['name']}')[?0]"
+    pushed_down = f"initContainers/' + string({_EARLY}.map(c, c.name).indexOf('{ours['name']}') + 1) + '"
 
     def harmless(field: str, each: str, test: str) -> str:
         copy = _patch(f"initContainers/0/{field}/-", op="copy", source=f"{pushed_down}/{field}/' + string(i) + '")
         return f"{former}.?{field}.orValue([]).transformList(i, {each}, {test}, {copy})"
 
     pulls = _Cel(f"{former}.?imagePullPolicy.orValue('')")
-    firewall = firewall_container(image) | {"env": [], "resources": _Cel(MODEL_RESOURCES), "imagePullPolicy": pulls}
+    first = ours | {"env": [], "resources": _Cel(MODEL_RESOURCES), "imagePullPolicy": pulls}
     kept = [harmless("env", "e", IS_HARMLESS_VARIABLE), harmless("volumeMounts", "m", IS_HARMLESS_MOUNT)]
-    return [_list_made("initContainers"), *_in_place_of_its_namesake(0, firewall, kept)]
-
-
-def _forwarder(sidecar: Manifest) -> Patches:
-    container = sidecar | {"securityContext": unprivileged(), "resources": _Cel(FORWARDER_RESOURCES)}
-    return _in_place_of_its_namesake(1, container, [])
+    return [_list_made("initContainers"), *_in_place_of_its_namesake(0, first, kept)]
 
 
 def _in_place_of_its_namesake(position: int, container: Manifest, kept: Patches) -> Patches:
@@ -169,9 +184,8 @@ def _in_place_of_its_namesake(position: int, container: Manifest, kept: Patches)
     ]
 
 
-def _pod(policy: Policy, pull_secrets: tuple[str, ...]) -> Patches:
-    resolver = [str(address) for address in policy.resolver]
-    dns = {"dnsPolicy": "None", "dnsConfig/nameservers": resolver, "dnsConfig/searches": []}
+def _pod(name_servers: list[str], pull_secrets: tuple[str, ...]) -> Patches:
+    dns = {"dnsPolicy": "None", "dnsConfig/nameservers": name_servers, "dnsConfig/searches": []}
     patches = [
         _when("!has(object.spec.dnsConfig)", _patch("dnsConfig", {})),
         f"[{', '.join(_patch(path, value) for path, value in dns.items())}]",
@@ -208,12 +222,12 @@ def _appended_in_each(path: str, entry: object, is_there: str) -> Patches:
 
 
 def _in_each(condition: str, path: str, value: object = None, *, op: str = "add", source: str = "") -> Patches:
-    """One patch in each container `c` but the firewall that meets the condition."""
+    """One patch in each container `c` but our first that meets the condition."""
     patches = []
     for kind in _KINDS:
         container = f"{kind}/' + string(i) + '/"
         patch = _patch(container + path, value, op=op, source=source and container + source)
-        test = f"c.name != '{FIREWALL}' && {condition}"
+        test = f"!(c.name in {json.dumps(FIRST_CONTAINERS)}) && {condition}"
         patches.append(f"object.spec.?{kind}.orValue([]).transformList(i, c, {test}, {patch})")
     return patches
 

@@ -11,6 +11,7 @@ from netpolicy.render.facts import Options
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import (
     FIREWALL,
+    FIRST_CONTAINERS,
     MATCHES_NOTHING,
     NAME,
     NO_EGRESS,
@@ -20,34 +21,40 @@ from netpolicy.render.layout import (
     servers_namespace,
 )
 from netpolicy.render.pod.firewall_extras import IS_HARMLESS_MOUNT, IS_HARMLESS_VARIABLE
+from netpolicy.render.pod.modes import WITH_A_FIREWALL, Mode, mode_of, modes_of
+from netpolicy.render.pod.reader import IS_A_READER, READER_PREFIX
+from netpolicy.render.pod.refusals import bans_on_pods
 from netpolicy.render.pod.registries import Registries, images_in_cel, registry_ban
 from netpolicy.render.pod.security import (
-    CONTAINER_BANS,
-    EXECUTOR_CONTAINER_BANS,
-    EXECUTOR_POD_BANS,
     IS_OUR_MOUNT,
     NOT_SPARED,
-    POD_BANS,
-    SETTINGS,
     Ban,
+    container_bans,
+    executor_container_bans,
+    pod_bans,
+    settings,
 )
-from netpolicy.render.pod.spec import firewall_container
 
 EXECUTOR_SUBJECTS = ("pods", "pod-changes", "settings", "services")
 
 _API = "admissionregistration.k8s.io"
 _GUARD_IT = "pass the manifest through `netpolicy inject`, or use EgressGuard.protect()"
-_FIREWALL_FIRST = f"object.spec.?initContainers[?0].?name.orValue('') == '{FIREWALL}'"
-_IMAGE = "object.spec.initContainers[0].image"
-_ALL_BUT_THE_FIREWALL = (
-    f"object.spec.?initContainers.orValue([]).filter(c, c.name != '{FIREWALL}') + object.spec.containers"
+_SPARE_IT = "If a webhook does that, have it pass over this container"
+_FIRST_NAME = "object.spec.?initContainers[?0].?name.orValue('')"
+_IS_GUARDED = f"{_FIRST_NAME} in {json.dumps(FIRST_CONTAINERS)}"
+_FIRST = "object.spec.initContainers[0]"
+_IMAGE = f"{_FIRST}.image"
+_ALL_BUT_OUR_FIRST = (
+    f"object.spec.?initContainers.orValue([]).filter(c, !({_IS_GUARDED} && c.name == {_FIRST_NAME}))"
+    " + object.spec.containers"
 )
 _GUARD_OWNER = f"authorizer.group('{_API}').resource('validatingadmissionpolicybindings').check('delete').allowed()"
 _IS_BINDING = "request.kind.kind == 'Binding'"  # of a pod to a node. The API server copies its labels to the pod.
+_IS_CONNECT = "request.operation == 'CONNECT'"
 
 _SPARED_BY_THE_GUARD_ALONE = (
     f"{NOT_SPARED.passes} || '{PREDATES_LABEL}' in oldObject.metadata.?labels.orValue({{}})"
-    f" || !({_FIREWALL_FIRST}) && {_GUARD_OWNER}"
+    f" || !({_IS_GUARDED}) && {_GUARD_OWNER}"
 )
 
 
@@ -70,14 +77,21 @@ def executor_admission(guard: Guard) -> dict[str, Admission]:
     """By subject."""
     options, pulls = guard.options, registry_ban(registries_of(guard))
     namespace, scope = options.namespace, guarded_scope(options)
-    bans = _bans([*EXECUTOR_POD_BANS, pulls], EXECUTOR_CONTAINER_BANS)
+    of_containers = executor_container_bans(options.allow_root)
+    bans = _bans(bans_on_pods(guard, registries_of(guard)), of_containers)
     verdicts = ", ".join(f"{ban.expression} ? '' : {json.dumps(ban.message)}" for ban in bans)
     new_pods = _admission(
         admission_name(namespace, "pods"),
         scope,
         [resource_rule("", "pods", "CREATE")],
-        [_can_be_and_is_guarded(), *_genuine_firewall(guard), _our_resolver(guard), *_settings(f", or {_GUARD_IT}")],
-        containers=_ALL_BUT_THE_FIREWALL,
+        [
+            _can_be_and_is_guarded(guard),
+            _our_image(guard),
+            *(rule for mode in modes_of(guard) for rule in _genuine(guard, mode)),
+            *_nothing_slipped_in(mode_of(guard).container),
+            *_settings(options.allow_root, f", or {_GUARD_IT}"),
+        ],
+        containers=_ALL_BUT_OUR_FIRST,
         images=images_in_cel("object"),
         refusals=f"[{verdicts}].filter(reason, reason != '').join('; ')",
     )
@@ -86,30 +100,33 @@ def executor_admission(guard: Guard) -> dict[str, Admission]:
         scope,
         [resource_rule("", each, "UPDATE") for each in ("pods", "pods/ephemeralcontainers", "pods/status")],
         [
-            *_firewall_stays(),
-            *_bans([pulls], EXECUTOR_CONTAINER_BANS),
-            *_settings(),
+            *_first_container_stays(),
+            *_bans([pulls], of_containers),
+            *_settings(options.allow_root),
             _Rule(_SPARED_BY_THE_GUARD_ALONE, NOT_SPARED.reason),
         ],
         containers="object.spec.?ephemeralContainers.orValue([]).filter(c, "
-        "!oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name))",
+        "!oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name)"
+        f" && !({IS_A_READER}))",
         earlier=images_in_cel("oldObject"),
         images=f"({images_in_cel('object')}).filter(i, !(i in variables.earlier))",
     )
     writes = ("CREATE", "UPDATE", "DELETE")
-    settings = _admission(
+    objects = _admission(
         admission_name(namespace, "settings"),
         _named(namespace),
         [
             resource_rule("networking.k8s.io", "networkpolicies", *writes),
             resource_rule("", "configmaps", *writes),
             *(resource_rule("", each, "CREATE") for each in ("bindings", "pods/binding")),
+            *(resource_rule("", each, "CONNECT") for each in ("pods/exec", "pods/attach")),
         ],
         _no_widening(),
-        name=f"{_IS_BINDING} ? '' : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
+        name=f"{_IS_BINDING} || {_IS_CONNECT} ? ''"
+        " : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('')",
     )
     return dict(
-        zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, settings, _no_claims_to_addresses(options)), strict=True)
+        zip(EXECUTOR_SUBJECTS, (new_pods, changed_pods, objects, _no_claims_to_addresses(options)), strict=True)
     )
 
 
@@ -123,7 +140,7 @@ def server_admission(options: Options) -> Admission:
     """Pod Security `restricted` for the servers' namespace. It names no image, so that it never holds up a rollout."""
     firewalls = f"object.spec.?initContainers.orValue([]).filter(c, c.name == '{FIREWALL}')"
     harmless = (
-        f"{firewalls}.all(c, c.?command.orValue([]) == {json.dumps(firewall_container('')['command'])}"
+        f"{firewalls}.all(c, c.?command.orValue([]) == {json.dumps(WITH_A_FIREWALL.command)}"
         " && c.?securityContext.?capabilities.?add.orValue([]) == ['NET_ADMIN']"
         " && !c.securityContext.?privileged.orValue(false) && !has(c.ports))"
     )
@@ -131,8 +148,12 @@ def server_admission(options: Options) -> Admission:
         admission_name(options.namespace, "servers"),
         _named(servers_namespace(options.namespace)),
         [resource_rule("", "pods", "CREATE"), resource_rule("", "pods/ephemeralcontainers", "UPDATE")],
-        [_Rule(harmless, f"{FIREWALL} must not be altered"), *_bans(POD_BANS, CONTAINER_BANS), *_settings()],
-        containers=f"({_ALL_BUT_THE_FIREWALL}).map(c, dyn(c))"
+        [
+            _Rule(harmless, f"{FIREWALL} must not be altered"),
+            *_bans(pod_bans(), container_bans()),
+            *_settings(allow_root=False),
+        ],
+        containers=f"({_ALL_BUT_OUR_FIRST}).map(c, dyn(c))"
         " + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))",
     )
 
@@ -163,81 +184,78 @@ def _bans(of_the_pod: list[Ban], of_containers: list[Ban]) -> Rules:
     ]
 
 
-def _settings(advice: str = "") -> Rules:
-    return [_Rule(f"variables.containers.all(c, {test})", fix + advice) for test, fix in SETTINGS]
+def _settings(allow_root: bool, advice: str = "") -> Rules:
+    return [_Rule(f"variables.containers.all(c, {test})", fix + advice) for test, fix in settings(allow_root)]
 
 
-def _can_be_and_is_guarded() -> _Rule:
+def _can_be_and_is_guarded(guard: Guard) -> _Rule:
     """Only the first broken rule is reported. So this one tells to guard a pod only if that would get it admitted."""
+    names = [mode.container for mode in modes_of(guard)]
     return _Rule(
-        f"variables.refusals == '' && {_FIREWALL_FIRST}",
-        f"the first init container must be {FIREWALL}, and no webhook may put another before it: {_GUARD_IT}",
+        f"variables.refusals == '' && {_FIRST_NAME} in {json.dumps(names)}",
+        f"the first init container must be {names[0]}, and no webhook may put another before it: {_GUARD_IT}",
         "variables.refusals",
     )
 
 
-def _genuine_firewall(guard: Guard) -> Rules:
-    """The one container that may hold NET_ADMIN: our image and command, on our rules, with nothing slipped in."""
-    genuine = firewall_container(guard.options.image)
-    first = "object.spec.initContainers[0]"
-    extras = ("args", "envFrom", "lifecycle", "ports", "restartPolicy", "volumeDevices")
-    options = ("appArmorProfile", "procMount", "seLinuxOptions")
-    unchanged = [
-        f"{first}.?command.orValue([]) == {json.dumps(genuine['command'])}",
-        *(f"!has({first}.{field})" for field in extras),
-        f"{first}.terminationMessagePath == '/dev/termination-log'",  # elsewhere, it could cover the rules
-        f"{first}.?securityContext.?capabilities.?add.orValue([]) == ['NET_ADMIN']",
-        f"!{first}.securityContext.?privileged.orValue(false)",
-        *(f"!has({first}.securityContext.{field})" for field in options),
-        f"{first}.securityContext.?seccompProfile.?type.orValue('') == 'RuntimeDefault'",
-    ]
-    variables = f"{first}.?env.orValue([]).filter(e, !{IS_HARMLESS_VARIABLE}).map(e, e.name)"
-    mounts = (
-        f"{first}.?volumeMounts.orValue([]).filter(m, !({IS_OUR_MOUNT} || {IS_HARMLESS_MOUNT})).map(m, m.mountPath)"
+def _our_image(guard: Guard) -> _Rule:
+    name = mode_of(guard).container
+    return _Rule(
+        f"{_IMAGE} in {json.dumps(guard.images)}",
+        f"{name} must run the guard's current image, or one that it has kept: {_GUARD_IT}",
+        f"'{name} must run the image of the guard, or one that it has kept, and has ' + {_IMAGE}"
+        f" + '. If a webhook made that of it, set the image of the guard to it. Otherwise {_GUARD_IT}'",
     )
-    spare_it = "If a webhook does that, have it pass over this container"
-    altered = f"{FIREWALL} must not be altered"
 
+
+def _genuine(guard: Guard, mode: Mode) -> Rules:
+    """For the pods of one mode: our command with no more than its own capabilities, and that mode's name server."""
+    added = mode.security_context(guard.options)["capabilities"].get("add", [])
+    extras = ("args", "envFrom", "lifecycle", "ports", "restartPolicy", "volumeDevices")
+    unchanged = [
+        f"{_FIRST}.?command.orValue([]) == {json.dumps(mode.command)}",
+        *(f"!has({_FIRST}.{field})" for field in extras),
+        f"{_FIRST}.terminationMessagePath == '/dev/termination-log'",  # elsewhere, it could cover our files
+        f"{_FIRST}.?securityContext.?capabilities.?add.orValue([]) == {json.dumps(added)}",
+        f"!{_FIRST}.securityContext.?privileged.orValue(false)",
+        *(f"!has({_FIRST}.securityContext.{field})" for field in ("appArmorProfile", "procMount", "seLinuxOptions")),
+        f"{_FIRST}.securityContext.?seccompProfile.?type.orValue('') == 'RuntimeDefault'",
+    ]
+    unless, servers = f"{_FIRST_NAME} != '{mode.container}' || ", mode.name_servers(guard)
+    return [
+        _Rule(
+            unless + " && ".join(unchanged),
+            f"{mode.container} must not be altered in its command, securityContext or terminationMessagePath, "
+            f"nor given {', '.join(extras)}. {_SPARE_IT}",
+        ),
+        _Rule(
+            f"{unless}object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == {json.dumps(servers)}"
+            " && !has(object.spec.dnsConfig.searches)",
+            f"set dnsPolicy: None and dnsConfig.nameservers: [{', '.join(servers)}], with no searches, or {_GUARD_IT}",
+        ),
+    ]
+
+
+def _nothing_slipped_in(name: str) -> Rules:
     def nothing_in(found: str, what: str) -> _Rule:
-        start, end = f"{altered}: these {what} could change what it runs", f". {spare_it}"
+        start, end = f"{name} must not be altered: these {what} could change what it runs", f". {_SPARE_IT}"
         return _Rule(f"size({found}) == 0", start + end, f"'{start}: ' + {found}.join(', ') + '{end}'")
 
+    variables = f"{_FIRST}.?env.orValue([]).filter(e, !{IS_HARMLESS_VARIABLE}).map(e, e.name)"
+    mounts = f"{_FIRST}.?volumeMounts.orValue([]).filter(m, !({IS_OUR_MOUNT} || {IS_HARMLESS_MOUNT}))"
+    return [nothing_in(variables, "variables"), nothing_in(f"{mounts}.map(m, m.mountPath)", "mounts")]
+
+
+def _first_container_stays() -> Rules:
     return [
         _Rule(
-            f"{_IMAGE} in {json.dumps(guard.images)}",
-            f"{FIREWALL} must run the guard's current image, or one that it has kept: {_GUARD_IT}",
-            f"'{FIREWALL} must run the image of the guard, or one that it has kept, and has ' + {_IMAGE}"
-            f" + '. If a webhook made that of it, set the image of the guard to it. Otherwise {_GUARD_IT}'",
+            f"!({_IS_GUARDED}) || {_IMAGE} == oldObject.spec.initContainers[0].image",
+            "the image of the guard's container cannot change in a running pod: replace the pod",
         ),
         _Rule(
-            " && ".join(unchanged),
-            f"{altered} in its command, securityContext or terminationMessagePath, nor given {', '.join(extras)}. "
-            f"{spare_it}",
-        ),
-        nothing_in(variables, "variables"),
-        nothing_in(mounts, "mounts"),
-    ]
-
-
-def _our_resolver(guard: Guard) -> _Rule:
-    addresses = [str(address) for address in guard.found.resolver]
-    return _Rule(
-        f"object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == {json.dumps(addresses)}"
-        " && !has(object.spec.dnsConfig.searches)",
-        f"set dnsPolicy: None and dnsConfig.nameservers: [{', '.join(addresses)}], with no searches, or {_GUARD_IT}",
-    )
-
-
-def _firewall_stays() -> Rules:
-    return [
-        _Rule(
-            f"!({_FIREWALL_FIRST}) || object.spec.initContainers[0].image == oldObject.spec.initContainers[0].image",
-            f"the image of {FIREWALL} cannot change in a running pod: replace the pod",
-        ),
-        _Rule(
-            "variables.containers.size() == 0 || oldObject.?status.?initContainerStatuses.orValue([]).exists(s, "
-            f"s.name == '{FIREWALL}' && s.?state.?terminated.?exitCode.orValue(1) == 0)",
-            f"an ephemeral container would run without the rules: wait until {FIREWALL} has finished, "
+            f"variables.containers.size() == 0 || {_IS_GUARDED} && oldObject.?status.?initContainerStatuses.orValue([])"
+            f".exists(s, s.name == {_FIRST_NAME} && s.?state.?terminated.?exitCode.orValue(1) == 0)",
+            "an ephemeral container would run unguarded: wait until the guard's container has finished, "
             "or replace the pod if it is older than the guard",
         ),
     ]
@@ -250,11 +268,16 @@ def _no_widening() -> Rules:
             "this object belongs to the guard: change the policy and run pulumi up",
         ),
         _Rule(
-            f"variables.name == '{NAME}' || object == null || dyn(object).?spec.?egress.orValue([]).size() == 0",
+            f"variables.name in {json.dumps([NAME, NO_EGRESS])} || object == null"
+            " || dyn(object).?spec.?egress.orValue([]).size() == 0",
             "NetworkPolicies add up, so an egress rule here would widen the guard: "
             "remove it, and list the destination under exceptions in the guard's policy",
         ),
         _Rule(f"!({_IS_BINDING}) || {NOT_SPARED.passes}", NOT_SPARED.reason),
+        _Rule(
+            f"!({_IS_CONNECT}) || !dyn(object).?container.orValue('').startsWith('{READER_PREFIX}')",
+            "this container can change the firewall, so nobody may enter it: read its log",
+        ),
     ]
 
 

@@ -13,7 +13,7 @@ from netpolicy.core.category import SEEN_BY_THE_CLIENT_ALONE, Category
 from netpolicy.core.policy import Policy
 from netpolicy.core.table import FAMILIES
 from netpolicy.render.layers.capacity import POD_SIDE_BUFFER, Capacity
-from netpolicy.render.text import HEADER, block, document, network_text, port_range, program
+from netpolicy.render.text import HEADER, block, checksum, document, network_text, port_range, program
 
 HEALTH_PATH = "/healthz"
 POD_LIMIT, NO_HOSTNAME = "pod_limit", "no_hostname"  # the reasons for a denial that only the gateway has
@@ -23,11 +23,11 @@ _REASONS = [*(each for each in Category if each not in _NEVER_SEEN_HERE), NO_HOS
 _REFUSALS, _OBSERVERS = 256, 32  # connections at once
 CHOOSER_SOCKET, _CHOOSING_SECONDS = "chooser", 10
 _QUERIES_FOR_A_TURN = 64  # a turn makes at most 8 queries a second, so a pod gets an eighth of the gateway's
-_PROGRAMS = ("choose_address.lua", "metrics.lua", "choose_address.py")
+_PROGRAMS = ("choose_address.lua", "log_trial.lua", "metrics.lua", "choose_address.py")
 
 _LOG_LINE = (
     "listener=%[var(sess.listener)] from=%[var(sess.pod)] to=%[var(sess.to)] server=%s denial=%[var(sess.denial)]"
-    " end=%ts bytes=%U/%B probe=%[var(sess.probe)] host=%[var(sess.host)]"
+    " end=%ts bytes=%U/%B ms=%Tt probe=%[var(sess.probe)] host=%[var(sess.host)]"
 )
 _RULE = "tcp-request content"
 _JUDGE_ADDRESS = (
@@ -37,6 +37,13 @@ _JUDGE_ADDRESS = (
 _COUNT_DENIAL = f"{_RULE} track-sc1 var(sess.denial) table events if denied"
 _ANYWHERE = "set-var(sess.anywhere) bool(true)"  # the name may be at any public address
 _NOT_PARTNER = f"{_RULE} set-var(sess.denial) str({Category.NOT_PARTNER}) if !denied"
+_FIND_PARTNER = (
+    "acl partner var(sess.partner) -m found",
+    "acl by_name var(sess.partner) -m str by_name",
+    "acl egress_host str(=),concat(,sess.name) -m end -f egress-hosts.lst",
+    f"{_RULE} set-var(sess.partner) str(=),concat(,sess.name),map_end(partners.map)",
+)
+_LISTED_BY_NAME = "by_name || !pinned egress_host"
 
 
 def haproxy_files(policy: Policy, capacity: Capacity | None = None) -> dict[str, str]:
@@ -49,12 +56,19 @@ def haproxy_files(policy: Policy, capacity: Capacity | None = None) -> dict[str,
         spans = policy.table.spans[family]
         lines = (f"{network_text(network)} {span.rule.category}" for span in spans for network in span.networks())
         files[f"forbidden{family}.map"] = document(lines)
-    if policy.partner_set.restricts:
-        hosts = {host: host if cidrs else "by_name" for host, cidrs in policy.partner_set.ranges.items() if host}
+    if policy.listed.restricts:
+        hosts = {host: host if cidrs else "by_name" for host, cidrs in policy.listed.ranges.items() if host}
         narrowest_first = sorted(hosts, key=lambda host: (host.startswith("*"), -host.count("."), host))
         files["partners.map"] = document(f"{_suffix(host)} {hosts[host]}" for host in narrowest_first)
         files["egress-hosts.lst"] = document(map(_suffix, policy.egress_hosts))
+        if not policy.enforce_partners:
+            files["entries.map"] = document(f"{_suffix(host)} {entry_mark(host)}" for host in narrowest_first)
     return files
+
+
+def entry_mark(pattern: str) -> str:
+    """Tells in the log that a partner is in use, where its name may not stand."""
+    return checksum(pattern)[:12]
 
 
 def _suffix(pattern: str) -> str:
@@ -92,7 +106,7 @@ def _config(policy: Policy, capacity: Capacity) -> str:
   log stdout format raw local0
   nbthread {capacity.threads}
   # The sum of the frontends' own limits, so that none can take another's place.
-  maxconn {capacity.connections + 2 * _REFUSALS + 2 * _OBSERVERS}
+  maxconn {capacity.connections + 3 * _REFUSALS + 2 * _OBSERVERS}
   # Fixed, so that stalled connections fit the memory limit. Linux doubles each figure.
   tune.rcvbuf.client {POD_SIDE_BUFFER // 2}
   tune.sndbuf.client {POD_SIDE_BUFFER // 2}
@@ -105,6 +119,7 @@ def _config(policy: Policy, capacity: Capacity) -> str:
   setenv CONNECTIONS_PER_POD {capacity.connections_per_pod}
   setenv REASONS {",".join(_REASONS)}
   lua-load metrics.lua
+  lua-load log_trial.lua
 
 resolvers controlled
 {block(servers or ["parse-resolv-conf"], 2)}
@@ -187,7 +202,7 @@ backend judge
   {_RULE} set-dst var(sess.address) {lookup}
   {_RULE} set-var(sess.to) dst {lookup}
 {block((f"{rule} needs_lookup" for rule in _JUDGE_ADDRESS), 2)}
-{block(_partner_addresses(policy), 2) if partners else ""}
+{block(_partner_addresses(policy) if partners else () if policy.enforce_partners else _trial(policy), 2)}
   {_COUNT_DENIAL} !probe
   use-server sink if !denied probe
   use-server dial if !denied
@@ -210,6 +225,19 @@ frontend sink
   backlog 4096
   timeout client 5s
 
+# A pod without a firewall starts once it has reached the first port of one replica, and been kept from the second.
+frontend gate
+  {bind(ports.CANARY_OPEN)}
+  {bind(ports.CANARY_CLOSED)}
+  mode http
+  maxconn {_REFUSALS}
+  backlog 4096
+  timeout http-request 2s
+  stick-table type ipv6 size 64k expire 10s store conn_cur
+  tcp-request connection track-sc0 src
+  tcp-request connection reject if {{ dst_port {ports.CANARY_CLOSED} }} || {{ sc0_conn_cur gt 4 }}
+  http-request return status 200 content-type text/plain lf-string "replica=%[dst,ipmask(32,128)]"
+
 frontend health
   {bind(ports.GATEWAY_HEALTH)}
   mode http
@@ -228,24 +256,30 @@ frontend metrics
 def _partner_names(policy: Policy) -> Iterator[str]:
     yield ""
     yield "# Partners, by name. For one without addresses our own lookup replaces the pin."
-    yield "acl partner var(sess.partner) -m found"
-    yield "acl by_name var(sess.partner) -m str by_name"
-    yield "acl egress_host str(=),concat(,sess.name) -m end -f egress-hosts.lst"
-    yield f"{_RULE} set-var(sess.partner) str(=),concat(,sess.name),map_end(partners.map)"
+    yield from _FIND_PARTNER
     yield f"{_RULE} set-var(sess.lookup) bool(true) if by_name"
-    yield f"{_RULE} {_ANYWHERE} if by_name || !pinned egress_host"
+    yield f"{_RULE} {_ANYWHERE} if {_LISTED_BY_NAME}"
     if policy.partner_set.restricts_names:
         yield f"{_NOT_PARTNER} !partner !pinned !egress_host"
     yield ""
 
 
 def _partner_addresses(policy: Policy) -> Iterator[str]:
-    yield ""
-    yield "# Partners, by address."
+    yield from ("", "# Partners, by address.", *_find_listed(policy), f"{_NOT_PARTNER} !listed", "")
+
+
+def _trial(policy: Policy) -> Iterator[str]:
+    yield from ("", "# The list on trial. Its verdict is logged, and decides nothing.", *_FIND_PARTNER)
+    yield from _find_listed(policy)
+    yield f"{_RULE} set-var(sess.entry) str(=),concat(,sess.name),map_end(entries.map)"
+    yield f"{_RULE} track-sc1 str(trial) table events if !denied !probe !listed"
+    yield from (f"{_RULE} lua.log_trial if !denied !probe", "")
+
+
+def _find_listed(policy: Policy) -> Iterator[str]:
     listed = f"{_RULE} set-var(sess.listed) bool(true) if"
-    yield f"{listed} {{ var(sess.anywhere) -m found }}"
-    for host, cidrs in policy.partner_set.ranges.items():
+    yield "acl listed var(sess.listed) -m found"
+    yield f"{listed} {_LISTED_BY_NAME}"
+    for host, cidrs in policy.listed.ranges.items():
         name = f" {{ var(sess.partner) -m str {host} }}" if host else ""
         yield from (f"{listed}{name} {{ dst {cidr} }}" for cidr in cidrs)
-    yield f"{_NOT_PARTNER} !{{ var(sess.listed) -m found }}"
-    yield ""

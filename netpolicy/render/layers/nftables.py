@@ -10,7 +10,7 @@ from itertools import groupby
 
 from netpolicy.core import ports
 from netpolicy.core.document import PolicyError
-from netpolicy.core.peers import Dependency, ServiceDependency
+from netpolicy.core.peers import Dependency, LocalhostPorts, MovingDependency, ServiceDependency
 from netpolicy.core.policy import Policy
 from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import FAMILIES, Span
@@ -52,13 +52,16 @@ def gateway_rules(policy: Policy) -> str:
     return HEADER + _table(policy, [*_resolver(policy), _SAFETY_CHECK, itself], dials_out=True) + _probe_table()
 
 
-def node_rules(policy: Policy, name_servers: Sequence[Address]) -> str:
-    """The same verdicts again on the far end of each link, where no process behind it can change or avoid them."""
+def node_rules(policy: Policy, name_servers: Sequence[Address], later_addresses: Iterable[Address]) -> str:
+    """The same verdicts again on the far end of each link, where no process behind it can change or avoid them.
+
+    `later_addresses` are those that the host has gained since the gateway started.
+    """
     asked = [(each.address, "tcp", ports.DNS_OVER_TLS) for each in policy.upstreams]
     asked += [(address, protocol, ports.DNS) for address in name_servers for protocol in ("udp", "tcp")]
     openings = {
         EXECUTOR: [*_resolver(policy), *_egress_path(policy), *_exceptions(policy)],
-        GATEWAY: [*_resolver(policy)],
+        GATEWAY: [*_resolver(policy), *(f"{_to(address)} goto refuse" for address in later_addresses)],
         RESOLVER: [f"{_to(address)} {protocol} dport {port} accept" for address, protocol, port in asked],
     }
     chains = (
@@ -255,10 +258,15 @@ def _exceptions(policy: Policy) -> Iterator[str]:
                 f"exceptions: Service {peer.service} means nothing outside a cluster; give its host, address and port"
             )
         reason = _comment(f"{peer.host}: {peer.reason}")
-        for destination in [_to(peer.address)] if isinstance(peer, Dependency) else _into(policy.ranges_of(peer)):
-            yield f'{destination} tcp dport {peer.port} accept comment "{reason}"'
+        yield from (f'{each} tcp dport {peer.port} accept comment "{reason}"' for each in _destinations(policy, peer))
     for port, owner in policy.pod_ports if isinstance(policy, BalancedPolicy) else ():
         yield from _to_pods(policy, f"tcp dport {port}", _comment(f"the pods of {owner}"))
+
+
+def _destinations(policy: Policy, peer: Dependency | MovingDependency | LocalhostPorts) -> Iterator[str]:
+    if isinstance(peer, MovingDependency):
+        return _into(policy.ranges_of(peer))
+    return map(_to, [peer.address] if isinstance(peer, Dependency) else LOOPBACK.values())
 
 
 def _comment(text: str) -> str:

@@ -6,8 +6,10 @@ is to ask for an exception's exact name.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import resources
 
 from netpolicy.core import ports
 from netpolicy.core.names import canonical_name, patterns_for
@@ -31,6 +33,10 @@ _BUILT_IN_ZONES = ("home.arpa", "127.in-addr.arpa", "1" + ".0" * 31 + ".ip6.arpa
 
 # The exceptions' names are a response policy zone, which matches exact names and can be replaced in one step.
 _EXCEPTIONS = "exceptions.rpz"
+_PUBLIC = "public.rpz"  # no other name is asked upstream
+_TOP_LEVEL_DOMAINS = re.sub(
+    "#.*", "", resources.files(__package__).joinpath("top_level_domains.txt").read_text()
+).split()
 _FOLLOWER, _FOLLOWED = "follow_names.py", "followed.json"
 
 
@@ -44,6 +50,8 @@ class ClusterNames:
     """Where to follow a name whose address changes. Empty: at the upstreams."""
     search: Sequence[str] = ()
     """The domains under which an unguarded pod tries a name there. The last is the cluster's own."""
+    steered_to: Sequence[Address] = ()
+    """The gateway's addresses, if some pods have no firewall to send their clients there."""
 
 
 def unbound_files(policy: Policy, cluster: ClusterNames | None = None, writable: str = "/dev/shm") -> dict[str, str]:
@@ -69,13 +77,29 @@ def unbound_files(policy: Policy, cluster: ClusterNames | None = None, writable:
     if halves := list(_unlisted_halves(policy.partner_set.open_patterns or frozenset(), closed_above)):
         files["partners.rpz"] = _zone("partners.rpz", halves)
         zones["partners.rpz"] = "partners.rpz"
+    if not policy.partner_set.restricts_names:
+        files[_PUBLIC] = _zone(
+            _PUBLIC, ["* CNAME .", *(f"*.{each} CNAME rpz-passthru." for each in _open_domains(policy))]
+        )
+        zones[_PUBLIC] = _PUBLIC
     control = _control(writable) if policy.moving_exceptions else ""
-    return {"unbound.conf": _config(policy, closed_above, zones) + control, **files}
+    return {"unbound.conf": _config(policy, closed_above, zones, cluster.steered_to) + control, **files}
 
 
 def launcher(files: Mapping[str, str]) -> list[str]:
     """What comes before a server's command line, given its files."""
     return ["python3", "-I", _FOLLOWER, _FOLLOWED] if _FOLLOWER in files else []
+
+
+def is_under_a_public_domain(name: str, policy: Policy) -> bool:
+    _, dot, top = name.rpartition(".")
+    return bool(dot) and (top in _TOP_LEVEL_DOMAINS or top in _open_domains(policy))
+
+
+def _open_domains(policy: Policy) -> Collection[str]:
+    """Unbound cannot count labels, so only this list tells `peer` and `redis.cache` from public names."""
+    listed = {name.rpartition(".")[2] for name in (*filter(None, policy.listed.ranges), *policy.egress_hosts)}
+    return dict.fromkeys((*_TOP_LEVEL_DOMAINS, "alt", "example", *sorted(listed)))
 
 
 def _subdomains_resolve(name: str, policy: Policy) -> bool:
@@ -102,7 +126,7 @@ def _following(policy: Policy, cluster: ClusterNames, zone_head: str, zone_file:
     return {_FOLLOWED: json.dumps(config, indent=1) + "\n", _FOLLOWER: program(_FOLLOWER)}
 
 
-def _config(policy: Policy, opened: set[str], zone_files: dict[str, str]) -> str:
+def _config(policy: Policy, opened: set[str], zone_files: dict[str, str], steered_to: Sequence[Address]) -> str:
     """`opened` are exceptions' names in zones that are refused. Of two policy zones, the first one decides."""
     closed = (*sorted(policy.internal_domains), *_BUILT_IN_ZONES)
     refused = [f'local-zone: "{zone}." always_refuse' for zone in closed if zone not in opened]
@@ -116,12 +140,7 @@ def _config(policy: Policy, opened: set[str], zone_files: dict[str, str]) -> str
     upstreams = [f"forward-addr: {u.address}@{ports.DNS_OVER_TLS}#{u.tls_name}" for u in policy.upstreams]
     response_policy = "".join(f'\nrpz:\n  name: "{zone}."\n  zonefile: "{file}"\n' for zone, file in zone_files.items())
     return f"""{HEADER}server:
-  interface: 0.0.0.0
-  interface: ::0
-  interface: 0.0.0.0@{ports.RARE[ports.DNS]}
-  interface: ::0@{ports.RARE[ports.DNS]}
-  access-control: 0.0.0.0/0 allow  # the NetworkPolicy decides who may ask
-  access-control: ::/0 allow
+{block(_listeners(steered=bool(steered_to)), 2)}
   access-control-view: 127.0.0.1/32 startup
   username: ""
   chroot: ""
@@ -159,7 +178,29 @@ auth-zone:
   name: "{_OWN_ZONE}."
   zonefile: "verify.zone"
   for-downstream: no
-{response_policy}"""
+{response_policy}{_steered_view(steered_to) if steered_to else ""}"""
+
+
+def _listeners(*, steered: bool) -> Iterator[str]:
+    """The NetworkPolicy decides who may ask. An access-control line would override a port's view."""
+    for port in (ports.DNS, ports.RARE[ports.DNS], *([ports.STEERED_DNS] if steered else [])):
+        for interface in (f"0.0.0.0@{port}", f"::0@{port}"):
+            yield f"interface: {interface}"
+            yield from [f"interface-action: {interface} allow"] if steered else []
+            yield from [f"interface-view: {interface} steered"] if port == ports.STEERED_DNS else []
+    yield from [] if steered else ["access-control: 0.0.0.0/0 allow", "access-control: ::/0 allow"]
+
+
+def _steered_view(gateway: Sequence[Address]) -> str:
+    """Forbidden answers too: without a firewall, 0.0.0.0 is the pod itself. A family without data is empty."""
+    everything = {4: "0.0.0.0/0", 6: "::/0"}
+    data = (f'response-ip-data: {everything[each.version]} "{RECORD_TYPES[each.version]} {each}"' for each in gateway)
+    return f"""
+# For pods without a firewall, every address but an exception's is the gateway's.
+view:
+  name: steered
+{block([*(f"response-ip: {each} redirect" for each in everything.values()), *data], 2)}
+"""
 
 
 def _control(writable: str) -> str:

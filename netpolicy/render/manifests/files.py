@@ -5,8 +5,9 @@ import json
 import yaml
 
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import POLICY_FILE, RULES_FILE, Manifest
+from netpolicy.render.layout import POLICY_FILE, Manifest
 from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.modes import mode_of
 from netpolicy.render.text import HEADER
 
 
@@ -18,10 +19,13 @@ def every_file(guard: Guard) -> dict[str, str]:
         "namespaces.yaml": rendered.namespaces.values(),
         "networkpolicies.yaml": rendered.network_policies.values(),
         "pod-config.yaml": [rendered.pod_config],
+        "roles.yaml": rendered.roles.values(),
         "servers.yaml": [*rendered.services.values(), *(each for s in rendered.servers.values() for each in s)],
     }
     files = {name: HEADER + as_yaml(*group) for name, group in groups.items()}
-    files |= {f"executor/{name}": rendered.pod_config["data"][name] for name in (POLICY_FILE, RULES_FILE)}
+    files |= {
+        f"executor/{name}": rendered.pod_config["data"][name] for name in (POLICY_FILE, mode_of(guard).settings_file)
+    }
     for role, server in rendered.servers.items():
         files |= {f"{role}/{name}": text for name, text in server.files.items()}
     return files

@@ -1,8 +1,8 @@
 """The NetworkPolicies.
 
 Invariants: our own servers are reached by selector, since CNIs differ on whether an ipBlock matches pods. No rule
-has an empty list of peers, which would mean everyone. No ipBlock is of a family that the cluster lacks, since some
-CNIs then drop the whole policy.
+but the gate's has an empty list of peers, which means everyone. No ipBlock is of a family that the cluster lacks,
+since some CNIs then drop the whole policy.
 """
 
 from collections.abc import Iterable, Iterator
@@ -63,22 +63,32 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
     executors = _pods(options.namespace) | {"podSelector": {"matchExpressions": [_lacks(NO_EGRESS_LABEL)]}}
     stand_in = rules.server(STAND_IN)
     to_resolver = _to([rules.server(RESOLVER)], _OUR_DNS)
+    steered, to_gate, at_the_gate = [], [], []
+    if guard.found.steering:
+        steered = [each | {"port": ports.STEERED_DNS} for each in _DNS]
+        to_gate = _to([rules.server(GATEWAY)], _tcp(ports.CANARY_OPEN))
+        # The closed port takes everyone, so that only the caller's own policy can deny it.
+        at_the_gate = [
+            *_from([_pods(options.namespace), stand_in], _tcp(ports.CANARY_OPEN)),
+            {"ports": _tcp(ports.CANARY_CLOSED)},
+        ]
+    to_servers = _to([rules.server(RESOLVER)], _OUR_DNS + steered) + to_gate
     of_executors = [
-        *to_resolver,
+        *to_servers,
         *(rule for path in (guard.path, *guard.carried.earlier_paths) for rule in rules.way_out(path)),
         *(rule for _, opened in openings(guard) for rule in opened),
         *(rule for opened in (guard.carried.earlier_openings or {}).values() for rule in opened),
         *_to([rules.server(CANARY)], _tcp(ports.CANARY_OPEN)),
     ]
     of_resolver = {
-        "ingress": _from([executors, rules.server(GATEWAY), stand_in], _OUR_DNS),
+        "ingress": _from([executors, rules.server(GATEWAY), stand_in], _OUR_DNS + steered),
         "egress": rules.to_upstreams() + rules.to_cluster_dns(),
     }
     monitoring = options.servers.monitoring_namespace
     from_monitoring = _from([_pods(monitoring)], _tcp(ports.GATEWAY_METRICS)) if monitoring else []
     home = servers_namespace(options.namespace)
     policies = [
-        _policy(options.namespace, NO_EGRESS, _pods_without_egress(options), egress=[]),
+        _policy(options.namespace, NO_EGRESS, _pods_without_egress(options), egress=to_gate),
         _policy(options.namespace, NAME, _guarded_pods(guard), egress=of_executors),
         _policy(home, "default-deny", {}, ingress=[], egress=[]),
         _policy(home, RESOLVER, _role(RESOLVER), **of_resolver),
@@ -87,7 +97,7 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
             home,
             GATEWAY,
             _role(GATEWAY),
-            ingress=_from([executors, stand_in], _LISTENERS) + from_monitoring,
+            ingress=_from([executors, stand_in], _LISTENERS) + at_the_gate + from_monitoring,
             egress=to_resolver + rules.to_internet(),
         ),
         _policy(home, CANARY, _role(CANARY), ingress=_from([executors], _tcp(ports.CANARY_OPEN, ports.CANARY_CLOSED))),
@@ -95,7 +105,7 @@ def network_policies(guard: Guard) -> dict[str, Manifest]:
             home,
             STAND_IN,
             _role(STAND_IN),
-            egress=to_resolver + (rules.way_out(guard.path) if options.egress != "direct" else []),
+            egress=to_servers + (rules.way_out(guard.path) if options.egress != "direct" else []),
         ),
     ]
     return {policy["metadata"]["name"]: policy for policy in policies}

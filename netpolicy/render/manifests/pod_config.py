@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from netpolicy.core.document import PolicyError, read_document
-from netpolicy.core.policy import Policy
+from netpolicy.core.policy import TRIAL_FILE, Policy
 from netpolicy.core.version import VERSION
 from netpolicy.render.guard import Guard, require_found
-from netpolicy.render.layers.nftables import RULES_REVISION, executor_rules
-from netpolicy.render.layout import GATEWAY, IMAGE_FILE, POLICY_FILE, RECORD_FILE, RESOLVER, RULES_FILE, SERVICES
-from netpolicy.render.pod.spec import checksum
+from netpolicy.render.layers.nftables import RULES_REVISION
+from netpolicy.render.layout import GATEWAY, IMAGE_FILE, POLICY_FILE, RECORD_FILE, RESOLVER, SERVICES
+from netpolicy.render.pod.modes import mode_of, modes_of
+from netpolicy.render.text import checksum, program
 
 _JOINED = {"cluster_cidrs", "control_plane_cidrs"}  # policy.json has the operator's and the cluster's as one list
 _FOR_CLIENTS = {*_JOINED, "deny_cidrs", "deny_domains", "nat64_prefixes", "partners", "proxy", RESOLVER, GATEWAY}
@@ -28,6 +29,7 @@ class Deployed(NamedTuple):
 
     guard: Guard
     rules: str
+    """What a pod's first container reads."""
     clients_policy: Policy
     version: str
     rules_revision: int
@@ -46,15 +48,18 @@ def pod_files(guard: Guard) -> dict[str, str]:
         mode="json", exclude_defaults=True, exclude=_FOR_CLIENTS - _JOINED
     )
     return {
-        POLICY_FILE: clients_policy_file(guard.policy),
-        RULES_FILE: executor_rules(guard.firewall_policy),
+        **clients_files(guard.policy),
+        **{mode.settings_file: mode.settings(guard) for mode in modes_of(guard)},
+        **{mode.program: program(mode.program) for mode in modes_of(guard)},
         IMAGE_FILE: guard.options.image,
         RECORD_FILE: json.dumps({"facts": facts, "declared": declared}, indent=1) + "\n",
     }
 
 
-def clients_policy_file(policy: Policy) -> str:
-    return compact(policy.model_dump(mode="json", exclude_defaults=True, include=_FOR_CLIENTS))
+def clients_files(policy: Policy) -> dict[str, str]:
+    settings = policy.model_dump(mode="json", exclude_defaults=True, include=_FOR_CLIENTS)
+    trial = {} if policy.enforce_partners else {TRIAL_FILE: compact({"partners": settings.pop("partners")})}
+    return {POLICY_FILE: compact(settings), **trial}
 
 
 def read_pod_files(files: Mapping[str, str], namespace: str) -> Deployed:
@@ -71,8 +76,11 @@ def read_pod_files(files: Mapping[str, str], namespace: str) -> Deployed:
         record = json.loads(files.get(RECORD_FILE, _NO_RECORD))
         facts |= record["facts"]
         declared = {key: value for key, value in record["declared"].items() if key in Policy.model_fields}
+        declared |= json.loads(files.get(TRIAL_FILE, "{}"))
         guard = Guard.from_facts(policy.model_copy(update=declared | dict.fromkeys(SERVICES, ())), facts)
-        return Deployed(guard, files.get(RULES_FILE, ""), policy, facts["version"], facts["rules_revision"])
+        return Deployed(
+            guard, files.get(mode_of(guard).settings_file, ""), policy, facts["version"], facts["rules_revision"]
+        )
     except (AttributeError, ValidationError, json.JSONDecodeError, KeyError, TypeError):
         raise PolicyError(f"{RECORD_FILE} is damaged, or was written by a version that this one cannot read") from None
 

@@ -15,8 +15,10 @@ from importlib.resources import files
 from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.facts import Options
 from netpolicy.render.layout import NAME, VERIFY, Manifest, labels, manifest, servers_namespace
+from netpolicy.render.manifests.roles import rule
+from netpolicy.render.pod.containers import unprivileged
 from netpolicy.render.pod.resources import resources
-from netpolicy.render.pod.spec import unprivileged, with_pull_secrets
+from netpolicy.render.pod.spec import with_pull_secrets
 
 LIBRARIES = "/opt/verify"  # see the Containerfile
 URL_KEY = "callback-url"  # in the Secret that has the job's name
@@ -35,21 +37,21 @@ def roles(namespace: str) -> list[Manifest]:
         f"{verb}admission{noun}" for verb in ("validating", "mutating") for noun in ("policies", "policybindings")
     ]
     everywhere = [
-        _rule("", ["nodes", "pods"], ["list"]),
-        _rule("", ["services"], ["get", "list"]),
-        _rule("discovery.k8s.io", ["endpointslices"], ["list"]),
-        _rule("admissionregistration.k8s.io", admission, ["get"]),
+        rule("", ["nodes", "pods"], ["list"]),
+        rule("", ["services"], ["get", "list"]),
+        rule("discovery.k8s.io", ["endpointslices"], ["list"]),
+        rule("admissionregistration.k8s.io", admission, ["get"]),
     ]
     in_both = [
-        _rule("networking.k8s.io", ["networkpolicies"], ["get", "list"]),
-        _rule("", ["pods"], ["get", "create", "delete"]),
-        _rule("", ["pods/exec"], ["get", "create"]),
+        rule("networking.k8s.io", ["networkpolicies"], ["get", "list"]),
+        rule("", ["pods"], ["get", "create", "delete"]),
+        rule("", ["pods/exec"], ["get", "create"]),
     ]
-    configs = _rule("", ["configmaps"], ["get"])
+    configs = rule("", ["configmaps"], ["get"])
     among_executors = [
         configs | {"resourceNames": [NAME]},
         *in_both,
-        _rule("", ["pods/ephemeralcontainers"], ["patch"]),
+        rule("", ["pods/ephemeralcontainers"], ["patch"]),
     ]
     return [
         manifest("ClusterRole", name, rules=everywhere),
@@ -136,7 +138,3 @@ def cron_job(options: Options, schedule: str, code_name: str, url_variable: str)
         "jobTemplate": {"metadata": {"labels": labels(VERIFY)}, "spec": job},
     }
     return manifest("CronJob", VERIFY, servers_namespace(options.namespace), labels(VERIFY), spec=spec)
-
-
-def _rule(group: str, kinds: list[str], verbs: list[str]) -> Manifest:
-    return {"apiGroups": [group], "resources": kinds, "verbs": verbs}

@@ -26,9 +26,12 @@ from netpolicy.render.layout import (
     servers_namespace,
 )
 from netpolicy.render.manifests.archive import ARCHIVE, config_body
+from netpolicy.render.pod.containers import MOUNT, unprivileged
+from netpolicy.render.pod.modes import WITH_A_FIREWALL, mode_of
 from netpolicy.render.pod.resources import resources
-from netpolicy.render.pod.spec import MOUNT, checksum, firewall_container, unprivileged, with_pull_secrets
+from netpolicy.render.pod.spec import with_pull_secrets
 from netpolicy.render.server_options import CPU_LIMIT, ServerOptions
+from netpolicy.render.text import checksum
 
 # Fails unless an upstream answers, so a wrong TLS name stops the rollout instead of causing an outage.
 _REAL_LOOKUP = (
@@ -64,6 +67,7 @@ class ServerObjects:
 class Server(NamedTuple):
     role: str
     files: Callable[[Guard], dict[str, str]]
+    rules: Callable[[Guard], str]
     command: list[str]
     health: Manifest
     drain: str = ""
@@ -75,11 +79,15 @@ class Server(NamedTuple):
     def objects(self, guard: Guard) -> ServerObjects:
         options, files, ours = guard.options, self.files(guard), labels(self.role)
         namespace, image = servers_namespace(options.namespace), options.image
+        firewall = {}
+        if mode_of(guard).has_firewalls:
+            files[RULES_FILE] = self.rules(guard)
+            firewall = {"initContainers": [WITH_A_FIREWALL.first_container(options)]}
         # A new config has a new name. That rolls the pods, and leaves the old ones theirs until they are gone.
         name = f"{self.role}-{checksum(json.dumps(files))[:10]}"
         config = manifest("ConfigMap", name, namespace, immutable=True, **config_body(files))
         pod = with_pull_secrets(
-            self._pod(options, name, [*log_launcher(files), *launcher(files)]), options.pull_secrets
+            firewall | self._pod(options, name, [*log_launcher(files), *launcher(files)]), options.pull_secrets
         )
         template = {"metadata": {"labels": ours}, "spec": pod if "data" in config else _unpacking(pod, image)}
         selector = {"matchLabels": ours}
@@ -122,7 +130,6 @@ class Server(NamedTuple):
                 "failureThreshold": 30,
             }
         return {
-            "initContainers": [firewall_container(options.image)],
             "containers": [container],
             "securityContext": self.pod_security or {},
             "volumes": [{"name": NAME, "configMap": {"name": config_map}}],
@@ -170,24 +177,23 @@ def _unpacking(pod: Manifest, image: str) -> Manifest:
         "resources": resources("10m", "64Mi"),
     }
     volumes = [{"name": NAME, "emptyDir": {}}, {"name": _PACKED, "configMap": mounted_config(pod)}]
-    firewall = [each | {"resources": resources("10m", "256Mi")} for each in pod["initContainers"]]  # long lists
+    firewall = [each | {"resources": resources("10m", "256Mi")} for each in pod.get("initContainers", [])]  # long lists
     return pod | {"initContainers": [unpack, *firewall], "volumes": volumes}
 
 
 def _resolver_files(guard: Guard) -> dict[str, str]:
-    rules = resolver_limits(guard.options.servers.capacity)
-    return unbound_files(guard.server_policy, guard.cluster_names) | log_files() | {RULES_FILE: rules}
+    return unbound_files(guard.server_policy, guard.cluster_names) | log_files()
 
 
 def _gateway_files(guard: Guard) -> dict[str, str]:
-    policy, capacity = guard.server_policy, guard.options.servers.capacity
-    return haproxy_files(policy, capacity) | {RULES_FILE: gateway_rules(policy) + gateway_limits(capacity)}
+    return haproxy_files(guard.server_policy, guard.options.servers.capacity)
 
 
 SERVERS = {
     RESOLVER: Server(
         RESOLVER,
         _resolver_files,
+        lambda guard: resolver_limits(guard.options.servers.capacity),
         ["/usr/sbin/unbound", "-c", LOGGED_CONFIG],
         health={"tcpSocket": {"port": ports.DNS}},
         startup={"exec": {"command": ["python3", "-c", _REAL_LOOKUP]}},
@@ -196,6 +202,7 @@ SERVERS = {
     GATEWAY: Server(
         GATEWAY,
         _gateway_files,
+        lambda guard: gateway_rules(guard.server_policy) + gateway_limits(guard.options.servers.capacity),
         ["/usr/sbin/haproxy", "-db", "-f", "haproxy.cfg"],
         health={"httpGet": {"path": HEALTH_PATH, "port": ports.GATEWAY_HEALTH}},
         drain="kill -USR1 1",

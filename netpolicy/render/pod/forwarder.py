@@ -7,6 +7,7 @@ from netpolicy.core import ports
 from netpolicy.core.policy import Policy
 from netpolicy.render.layers.balancing import LOOPBACK, BalancedPolicy
 from netpolicy.render.layout import NAME, Manifest
+from netpolicy.render.pod.containers import unprivileged
 from netpolicy.render.text import socket_text
 
 FORWARDER = f"{NAME}-forwarder"
@@ -39,6 +40,7 @@ def forwarder(policy: Policy, image: str) -> Manifest | None:
         "image": image,
         "command": ["/bin/sh", "-c", script],
         "restartPolicy": "Always",
+        "securityContext": unprivileged(fixed_user=True),
         # The next container starts only after this.
         "lifecycle": {"postStart": {"exec": {"command": ["timeout", "60", "/bin/sh", "-c", _LISTENING]}}},
     }

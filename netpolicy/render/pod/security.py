@@ -3,19 +3,30 @@
 Kubernetes' own enforcement would refuse the firewall container, and cannot exempt one container of a pod.
 
 A `Ban` names something that only the pod's author can take out. It is stated once, and gives both the CEL for
-admission and the same test in Python. The `SETTINGS` are those that guarding a pod fills in.
+admission and the same test in Python. The `settings` are those that guarding a pod fills in.
 """
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from netpolicy.render.layout import FIREWALL, FOLDER, NAME, PREDATES_LABEL, Manifest
+from netpolicy.render.layout import FIRST_CONTAINERS, FOLDER, NAME, PREDATES_LABEL, Manifest
 
 HOST_NAMESPACES = ("hostNetwork", "hostPID", "hostIPC")
 
 _HARMLESS_CAPABILITY = "NET_BIND_SERVICE"
+# Those that a runtime gives root by default, less NET_RAW. A packet socket would pass the firewall unseen.
+_ROOTS_CAPABILITIES = (
+    "AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "SETFCAP", "SETGID", "SETPCAP",
+    "SETUID", "SYS_CHROOT",
+)  # fmt: skip
+_OR_ALLOW_ROOT = "or deploy the guard with allow_root: true"
+WHY_NO_ROOT = (
+    "The guard sets runAsNonRoot, so an image that runs as root or as a named user does not start: "
+    f"set runAsUser, {_OR_ALLOW_ROOT}"
+)
+GVISOR = "gvisor|runsc"
 _VOLUMES = (
     "configMap", "csi", "downwardAPI", "emptyDir", "ephemeral", "image", "persistentVolumeClaim", "projected", "secret",
 )  # fmt: skip
@@ -90,11 +101,12 @@ def _never(path: str, banned: object, absent: object) -> Check:
     return _check(path, absent, f"!= {json.dumps(banned)}", lambda value: value == banned)
 
 
-def _context_bans(context: str) -> list[Ban]:
+def _context_bans(context: str, allow_root: bool) -> list[Ban]:
     """What holds for the pod's security context and for each container's alike."""
     selinux = f"{context}.seLinuxOptions"
+    no_root = Ban(f"replace runAsUser: 0 by another user, {_OR_ALLOW_ROOT}", [_never(f"{context}.runAsUser", 0, 1)])
     return [
-        Ban("replace runAsUser: 0 by a user other than root", [_never(f"{context}.runAsUser", 0, absent=1)]),
+        *([] if allow_root else [no_root]),
         Ban(
             "remove the Unconfined seccompProfile or appArmorProfile",
             [_only(f"{context}.{profile}.type", *_CONFINED) for profile in ("seccompProfile", "appArmorProfile")],
@@ -150,52 +162,59 @@ def is_our_mount(mount: Manifest) -> bool:
 
 IS_OUR_MOUNT = f"m.name == '{NAME}' && m.mountPath == '{FOLDER}' && !has(m.subPath) && !has(m.subPathExpr)"
 
-CONTAINER_BANS = [
-    Ban(
-        "remove privileged and allowPrivilegeEscalation: true",
-        [_only(f"c.securityContext.{key}", False) for key in ("privileged", "allowPrivilegeEscalation")],
-    ),
-    Ban(
-        f"of the capabilities, add none but {_HARMLESS_CAPABILITY}",
-        [_only("c.securityContext.capabilities.add[]", _HARMLESS_CAPABILITY)],
-    ),
-    Ban("remove procMount", [_only("c.securityContext.procMount", "Default")]),
-    Ban("remove hostPort", [_only("c.ports[].hostPort", 0)]),
-    Ban(
-        "remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall",
-        [_only(f"c.{handler}.{kind}.host", "") for handler in _HANDLERS for kind in ("httpGet", "tcpSocket")],
-    ),
-    *_context_bans("c.securityContext"),
-]
 
-POD_BANS = [
-    *(Ban(f"remove {key}", [_only(f"object.spec.{key}", False)]) for key in HOST_NAMESPACES),
-    Ban(
-        f"use no hostPath or other node-level volume; these are allowed: {', '.join(_VOLUMES)}",
-        [
-            Check(
-                f"object.spec.?volumes.orValue([]).all(v, {' || '.join(f'has(v.{kind})' for kind in _VOLUMES)})",
-                _node_volumes,
-            )
-        ],
-    ),
-    Ban(
-        "remove the sysctls that Pod Security does not list as safe",
-        [_only("object.spec.securityContext.sysctls[].name", *_SYSCTLS)],
-    ),
-    Ban(
-        "remove the unconfined AppArmor annotation",
-        [
-            Check(
-                f"object.metadata.?annotations.orValue({{}}).all(k, !k.startsWith('{_APPARMOR_PREFIX}')"
-                f" || object.metadata.annotations[k].matches('{_APPARMOR_CONFINED}'))",
-                _unconfined_annotations,
-            )
-        ],
-    ),
-    Ban("remove runAsNonRoot: false from the pod", [_only("object.spec.securityContext.runAsNonRoot", True)]),
-    *_context_bans("object.spec.securityContext"),
-]
+def container_bans(allow_root: bool = False) -> list[Ban]:
+    harmless = (_HARMLESS_CAPABILITY, *(_ROOTS_CAPABILITIES if allow_root else ()))
+    return [
+        Ban(
+            "remove privileged and allowPrivilegeEscalation: true",
+            [_only(f"c.securityContext.{key}", False) for key in ("privileged", "allowPrivilegeEscalation")],
+        ),
+        Ban(
+            f"of the capabilities, add none but {', '.join(harmless)}",
+            [_only("c.securityContext.capabilities.add[]", *harmless)],
+        ),
+        Ban("remove procMount", [_only("c.securityContext.procMount", "Default")]),
+        Ban("remove hostPort", [_only("c.ports[].hostPort", 0)]),
+        Ban(
+            "remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall",
+            [_only(f"c.{handler}.{kind}.host", "") for handler in _HANDLERS for kind in ("httpGet", "tcpSocket")],
+        ),
+        *_context_bans("c.securityContext", allow_root),
+    ]
+
+
+def pod_bans(allow_root: bool = False) -> list[Ban]:
+    unchecked = _only("object.spec.securityContext.runAsNonRoot", True)
+    return [
+        *(Ban(f"remove {key}", [_only(f"object.spec.{key}", False)]) for key in HOST_NAMESPACES),
+        Ban(
+            f"use no hostPath or other node-level volume; these are allowed: {', '.join(_VOLUMES)}",
+            [
+                Check(
+                    f"object.spec.?volumes.orValue([]).all(v, {' || '.join(f'has(v.{kind})' for kind in _VOLUMES)})",
+                    _node_volumes,
+                )
+            ],
+        ),
+        Ban(
+            "remove the sysctls that Pod Security does not list as safe",
+            [_only("object.spec.securityContext.sysctls[].name", *_SYSCTLS)],
+        ),
+        Ban(
+            "remove the unconfined AppArmor annotation",
+            [
+                Check(
+                    f"object.metadata.?annotations.orValue({{}}).all(k, !k.startsWith('{_APPARMOR_PREFIX}')"
+                    f" || object.metadata.annotations[k].matches('{_APPARMOR_CONFINED}'))",
+                    _unconfined_annotations,
+                )
+            ],
+        ),
+        *([] if allow_root else [Ban(f"remove runAsNonRoot: false from the pod, {_OR_ALLOW_ROOT}", [unchecked])]),
+        *_context_bans("object.spec.securityContext", allow_root),
+    ]
+
 
 # The rest hold in the guarded namespace alone.
 
@@ -204,58 +223,81 @@ NOT_SPARED = Ban(
     [Check(f"!('{PREDATES_LABEL}' in object.metadata.?labels.orValue({{}}))", _sparing_labels)],
 )
 
-NO_ROOM_FOR_THE_FIREWALL = [
-    Ban("run on Linux: the firewall is nftables", [_only("object.spec.os.name", "linux")]),
-    Ban(f"rename the container {FIREWALL}", [_never("object.spec.containers[].name", FIREWALL, absent="")]),
+NO_ROOM_FOR_THE_GUARD = [
+    Ban("run on Linux, as the guard's container does", [_only("object.spec.os.name", "linux")]),
+    *(Ban(f"rename the container {it}", [_never("object.spec.containers[].name", it, "")]) for it in FIRST_CONTAINERS),
 ]
 
-EXECUTOR_CONTAINER_BANS = [
-    *CONTAINER_BANS,
-    Ban(
-        f"mount nothing at or under {FOLDER}: the guard's policy is there",
-        [
-            Check(
-                f"c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains('netpolicy') || {IS_OUR_MOUNT}"
-                f" || !m.mountPath.matches({json.dumps(_IN_OUR_FOLDER)}))",
-                _mounts_in_our_folder,
-            ),
-            _outside_our_folder("c.terminationMessagePath"),  # the kubelet mounts a file there that can be written
-            _outside_our_folder("c.volumeDevices[].devicePath"),
-        ],
-    ),
-]
 
-EXECUTOR_POD_BANS = [
-    *POD_BANS,
-    *NO_ROOM_FOR_THE_FIREWALL,
-    Ban(
-        f"the volume {NAME} is the guard's ConfigMap, and must not be altered",
-        [
-            Check(
-                f"object.spec.?volumes.orValue([]).all(v, v.name != '{NAME}'"
-                f" || v.?configMap.?name.orValue('') == '{NAME}' && !has(v.configMap.items))",
-                _volumes_of_our_name,
-            )
-        ],
-    ),
-    NOT_SPARED,
-]
+def executor_container_bans(allow_root: bool) -> list[Ban]:
+    return [
+        *container_bans(allow_root),
+        Ban(
+            f"mount nothing at or under {FOLDER}: the guard's policy is there",
+            [
+                Check(
+                    f"c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains('netpolicy') || {IS_OUR_MOUNT}"
+                    f" || !m.mountPath.matches({json.dumps(_IN_OUR_FOLDER)}))",
+                    _mounts_in_our_folder,
+                ),
+                _outside_our_folder("c.terminationMessagePath"),  # the kubelet mounts a file there that can be written
+                _outside_our_folder("c.volumeDevices[].devicePath"),
+            ],
+        ),
+    ]
+
+
+def executor_pod_bans(allow_root: bool) -> list[Ban]:
+    return [
+        *pod_bans(allow_root),
+        *NO_ROOM_FOR_THE_GUARD,
+        Ban(
+            f"the volume {NAME} is the guard's ConfigMap, and must not be altered",
+            [
+                Check(
+                    f"object.spec.?volumes.orValue([]).all(v, v.name != '{NAME}'"
+                    f" || v.?configMap.?name.orValue('') == '{NAME}' && !has(v.configMap.items))",
+                    _volumes_of_our_name,
+                )
+            ],
+        ),
+        NOT_SPARED,
+    ]
+
+
+def no_gvisor(classes: Sequence[str]) -> Ban:
+    """`classes` are those that are known to run it. One that is made later is known by its name."""
+    pattern = "|".join([GVISOR, *(f"^{re.escape(name)}$" for name in classes)])
+    test = f".matches({json.dumps(pattern)}) == false"
+    return Ban(
+        "the firewall does not load under gVisor: remove runtimeClassName, or deploy the guard with firewall: false",
+        [_check("object.spec.runtimeClassName", "", test, lambda name: bool(re.search(pattern, name)))],
+    )
+
+
+def dropped_capabilities(allow_root: bool) -> list[str]:
+    """An image that runs as root tends to need the others, as to change a file's owner and then its own user."""
+    return ["NET_ADMIN", "NET_RAW"] if allow_root else ["ALL"]
 
 
 def _own_or_pods(field: str, default: str) -> str:
     return f"c.?securityContext.?{field}.orValue(object.spec.?securityContext.?{field}.orValue({default}))"
 
 
-# What a container `c` must have, and how to say so.
-SETTINGS = [
-    (
+def settings(allow_root: bool = False) -> Iterator[tuple[str, str]]:
+    """What a container `c` must have, and how to say so."""
+    yield (
         "!c.?securityContext.?allowPrivilegeEscalation.orValue(true)",
         "set allowPrivilegeEscalation: false on every container",
-    ),
-    ("'ALL' in c.?securityContext.?capabilities.?drop.orValue([])", "set capabilities.drop: [ALL] on every container"),
-    (_own_or_pods("runAsNonRoot", "false"), "set runAsNonRoot: true on the pod or on every container"),
-    (
+    )
+    drops, dropped = "c.?securityContext.?capabilities.?drop.orValue([])", dropped_capabilities(allow_root)
+    yield (
+        f"'ALL' in {drops} || {json.dumps(dropped)}.all(each, each in {drops})",
+        f"set capabilities.drop: [{', '.join(dropped)}] on every container",
+    )
+    if not allow_root:
+        yield _own_or_pods("runAsNonRoot", "false"), "set runAsNonRoot: true on the pod or on every container"
+    yield (
         _own_or_pods("seccompProfile.?type", "''") + f" in {json.dumps(_CONFINED)}",
         "set seccompProfile.type: RuntimeDefault on the pod or on every container",
-    ),
-]
+    )

@@ -4,16 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import Manifest
+from netpolicy.render.pod.aliases import alias_names, aliased_hosts, with_host_aliases
 from netpolicy.render.pod.refusals import refusals
 from netpolicy.render.pod.resources import FIREWALL_MEMORY, resources
-from netpolicy.render.pod.spec import (
-    OUR_CONTAINERS,
-    OWN_PREFIX,
-    alias_names,
-    guard_variables,
-    protect,
-    with_host_aliases,
-)
+from netpolicy.render.pod.spec import OUR_CONTAINERS, OWN_PREFIX, guard_variables, protect
 from netpolicy.render.workloads.templates import WORKLOADS, field, pod_templates
 
 CONTAINER_LISTS = ("containers", "initContainers")
@@ -33,8 +27,8 @@ def guard_in_place(workload: Manifest, guard: Guard) -> list[str]:
     for template in pod_templates(workload):
         spec = template["spec"]
         try:
-            if not (reasons := _misshapen(spec) or refusals(spec, template.get("metadata"))):
-                guarded = _protect(spec, guard)
+            if not (reasons := _misshapen(spec) or refusals(spec, guard, template.get("metadata"))):
+                guarded = protect(spec, guard)
                 spec.clear()
                 spec.update(guarded)
         except (AttributeError, KeyError, TypeError) as error:
@@ -45,7 +39,7 @@ def guard_in_place(workload: Manifest, guard: Guard) -> list[str]:
 
 
 def container_names(spec: Manifest) -> dict[str, list[str]]:
-    """By list, and without the firewall."""
+    """By list, and without ours."""
     return {key: [each["name"] for each in _own_containers(spec, [key])] for key in CONTAINER_LISTS}
 
 
@@ -65,9 +59,10 @@ def merge_patch(
             _outline_of(containers.get(name, {"name": name, "resources": _UNSEEN}), guard) for name in ordered
         ]
     outline["initContainers"] += [each for each in known.get("initContainers") or () if each["name"] in OUR_CONTAINERS]
-    spec = _protect(outline, guard)
+    spec = protect(outline, guard)
     spec.pop("resources", None)
-    if guard.policy.exceptions:
+    replaced = _ours_among(known) - _ours_among(spec)
+    if aliased_hosts(guard.policy):
         spec["hostAliases"] = _alias_changes(known, guard)
 
     # A null removes what would not go together with our fields.
@@ -76,6 +71,7 @@ def merge_patch(
         container.pop("resources", None)
         container["env"] = [each | {"valueFrom": None} if "value" in each else each for each in container["env"]]
     _spare_localhost_profiles(spec, known)
+    spec["initContainers"] += [{"name": name, "$patch": "delete"} for name in sorted(replaced)]
 
     patch = {"spec": spec}
     for key in reversed(WORKLOADS[kind].path):
@@ -128,12 +124,12 @@ def _profile(holder: Manifest) -> str:
     return str(field(holder, "securityContext", "seccompProfile", "type"))
 
 
+def _ours_among(spec: Manifest) -> set[str]:
+    return {each["name"] for each in spec.get("initContainers") or ()} & set(OUR_CONTAINERS)
+
+
 def _own_containers(spec: Manifest, lists: Sequence[str] = CONTAINER_LISTS) -> list[Manifest]:
     return [each for key in lists for each in spec.get(key) or () if each["name"] not in OUR_CONTAINERS]
-
-
-def _protect(spec: Manifest, guard: Guard) -> Manifest:
-    return protect(spec, guard.policy, guard.options.image, pull_secrets=guard.options.pull_secrets)
 
 
 def _misshapen(spec: Manifest) -> list[str]:

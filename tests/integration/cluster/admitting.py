@@ -34,6 +34,8 @@ GUARDS = {
         _injecting(
             "large", _proxied(*((f"db{n}.internal", f"10.0.0.{n // 4 + 1}") for n in range(400))), egress="proxy"
         ),
+        _injecting("gated", firewall=False, steering=["10.96.0.54"], other_mode=True),
+        _injecting("rooted", allow_root=True, gvisor_classes=["sandboxed"]),
         _injecting("staged", enforced=False),
         guard_of(namespace="validated", earlier_images=["guard:0"]),
     )
@@ -60,7 +62,7 @@ def another_teams_policy():
 
 def protected(namespace, spec):
     guard = GUARDS[namespace]
-    return protect(spec, guard.policy, guard.options.image, "", guard.options.pull_secrets)
+    return protect(spec, guard)
 
 
 def pod(namespace, spec, **metadata):

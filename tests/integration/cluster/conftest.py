@@ -21,7 +21,7 @@ def kubeconfig():
 def cluster(kubeconfig):
     """With the admission policies of `GUARDS` in force."""
     cluster = Cluster(str(kubeconfig))
-    for namespace in ("staged", "large", "proxied", "simple", "validated"):
+    for namespace in ("staged", "gated", "rooted", "large", "proxied", "simple", "validated"):
         cluster.create(manifest("Namespace", namespace))
         for each in reversed(manifests(GUARDS[namespace]).admission):
             cluster.create(each)

@@ -40,7 +40,7 @@ def balanced(cluster):
 def test_both_ways_give_one_pod(balanced, case):
     injected = admitted(balanced, "balanced", SPECS[case])
     assert [each["name"] for each in injected["initContainers"][:2]] == [FIREWALL, FORWARDER]
-    assert injected == admitted(balanced, "default", protect(SPECS[case], GUARD.policy, GUARD.options.image))
+    assert injected == admitted(balanced, "default", protect(SPECS[case], GUARD))
 
 
 def test_a_guaranteed_pod_stays_so(balanced):

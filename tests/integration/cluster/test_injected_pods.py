@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from netpolicy.cluster.objects import differences
 from netpolicy.render.layout import FIREWALL, NAME, STAND_IN, labels
 from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.containers import MOUNT
 from netpolicy.render.pod.refusals import refusals
-from netpolicy.render.pod.spec import MOUNT, firewall_container
 from tests.integration.cluster.admitting import GUARDS, admitted, pod, protected, refusal
 from tests.lab import release
-from tests.unit.render.pod_cases import APP, BARE
+from tests.unit.render.pod_cases import APP, BARE, firewall_container
 
 LOCAL_PROFILE = {"seccompProfile": {"type": "Localhost", "localhostProfile": "mine.json"}}
 FROM_SECRET = {"valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}}
@@ -102,14 +102,14 @@ SPECS = [
 
 
 def assert_same_as_protect(cluster, namespace, spec):
-    assert refusals(spec) == []
+    assert refusals(spec, GUARDS[namespace]) == []
     wanted = admitted(cluster, "default", protected(namespace, spec))
     assert admitted(cluster, namespace, spec) == wanted
     assert admitted(cluster, namespace, wanted) == wanted
     assert protected(namespace, wanted)["containers"] == wanted["containers"]
 
 
-@pytest.mark.parametrize("namespace", ["simple", "proxied"])
+@pytest.mark.parametrize("namespace", ["simple", "proxied", "gated", "rooted"])
 @pytest.mark.parametrize("spec", SPECS)
 def test_each_field_alone(cluster, namespace, spec):
     assert_same_as_protect(cluster, namespace, spec)

@@ -5,9 +5,9 @@ import pytest
 from netpolicy.cluster.api import ClusterError, wait_for
 from netpolicy.render.layout import NAME, PREDATES_LABEL, manifest
 from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.containers import unprivileged
 from netpolicy.render.pod.refusals import refusals
-from netpolicy.render.pod.spec import unprivileged
-from tests.integration.cluster.admitting import pod, refusal
+from tests.integration.cluster.admitting import GUARDS, pod, refusal
 from tests.unit.cluster.fake import guard_of
 from tests.unit.render.pod_cases import APP, BARE, REFUSED
 
@@ -20,15 +20,15 @@ def advice(line):
 
 @pytest.mark.parametrize(("spec", "metadata"), [case[:2] for case in REFUSED])
 def test_the_reason_is_the_same_with_and_without_injection(cluster, spec, metadata):
-    [line] = refusals(spec, metadata)
+    [line] = refusals(spec, GUARDS["simple"], metadata)
     for namespace in ("proxied", "validated"):
         assert advice(line) in refusal(cluster, namespace, spec, **metadata).partition("denied request: ")[2]
 
 
 def test_all_reasons_come_at_once(cluster):
     spec = {"hostPID": True, "containers": [APP | {"securityContext": {"runAsUser": 0, "privileged": True}}]}
-    assert refusal(cluster, "simple", spec).endswith("; ".join(map(advice, refusals(spec))))
-    assert len(refusals(spec)) == 3
+    assert refusal(cluster, "simple", spec).endswith("; ".join(map(advice, refusals(spec, GUARDS["simple"]))))
+    assert len(refusals(spec, GUARDS["simple"])) == 3
     assert refusal(cluster, "default", spec) == ""
 
 

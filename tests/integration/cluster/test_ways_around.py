@@ -5,7 +5,8 @@ import pytest
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.render.layout import FIREWALL, manifest
 from netpolicy.render.manifests.objects import manifests
-from netpolicy.render.pod.spec import protect, unprivileged
+from netpolicy.render.pod.containers import unprivileged
+from netpolicy.render.pod.spec import protect
 from tests.integration.cluster.admitting import pod, refusal
 from tests.unit.render.image_cases import GUARD, HONEST, NEVER, UNLESS_LISTED
 from tests.unit.render.pod_cases import APP, BARE
@@ -15,7 +16,7 @@ REFUSED = "pull from no registry at a forbidden address"
 
 
 def guarded(image=APP["image"], place="containers"):
-    spec = protect(BARE | {"initContainers": [APP | {"name": "first"}]}, GUARD.policy, GUARD.options.image)
+    spec = protect(BARE | {"initContainers": [APP | {"name": "first"}]}, GUARD)
     spec[place][-1]["image"] = image
     return spec
 

@@ -67,6 +67,23 @@ def test_n4_partners_and_egress_hosts(host, policy):
     assert "netpolicy: denied by resolver: stranger.example (not_partner)" in done.stderr
 
 
+def test_a_list_on_trial_lets_through_and_says_what_to_paste(host, policy):
+    tried = policy(partners=[], egress_hosts=["api.model.example", "misspelt.example"], enforce_partners=False)
+    done = host.guarded(tried, *statuses("https://api.model.example/", "https://stranger.example/"))
+    assert done.stdout.split() == ["204", "204"]
+    assert done.stderr.count("netpolicy: the list on trial would deny: stranger.example\n") == 1
+    assert 'egress_hosts:\n  - "api.model.example"\n  - "misspelt.example"\n  - "stranger.example"\n' in done.stderr
+    assert done.stderr.endswith("used by nobody: misspelt.example\n")
+
+
+def test_a_range_of_ports_on_localhost_is_the_commands_own(host, policy):
+    tools = policy(exceptions=[{"host": "localhost", "address": "127.0.0.1", "port": "1024-65535", "reason": "Tools"}])
+    own = "python -m http.server 9001 >&2 & curl -sI --retry 9 --retry-connrefused localhost:9001; curl localhost:9000"
+    with listening(NAME, "127.0.0.1", 9000) as of_the_host:
+        assert "200 OK" in host.guarded(tools, "sh", "-c", own).stdout
+        assert not was_dialled(of_the_host)
+
+
 def test_an_exception_opens_one_port(host, policy):
     with listening(None, DECOYS["private"], 5432) as opened, listening(None, DECOYS["private"], 5433) as closed:
         host.guarded(policy(exceptions=[DATABASE]), "curl", "-m1", "db.internal:5432", "db.internal:5433")

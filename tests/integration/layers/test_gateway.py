@@ -9,7 +9,7 @@ from netpolicy import Policy
 from netpolicy.core import ports
 from netpolicy.verify.gateway import proxy_header
 from netpolicy.verify.prober import https
-from tests.lab.gateway import client_hello, running_gateway
+from tests.lab.gateway import client_hello, gateway_metrics, running_gateway
 from tests.lab.network import within
 from tests.lab.waiting import eventually
 from tests.lab.world import CDN, CONTROL_PLANE, DECOYS, MODEL_API, OTHER_DNS, PUBLIC4, PUBLIC6, STRANGER
@@ -163,3 +163,44 @@ def test_a_partner_by_address_alone_takes_any_name(world, servers):
 def test_no_partners_means_nobody(world, servers):
     with started(world, servers, partners=[]) as gateway:
         assert gateway.pinned(HOOKS, PUBLIC4) == gateway.by_sni(HOOKS) == "alert"
+
+
+class TestAListOnTrial:
+    PARTNERS = ({"host": HOOKS, "cidrs": [PUBLIC4]}, {"host": "*.events.example"})
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def gateway(cls, world, servers):
+        settings = {"partners": cls.PARTNERS, "egress_hosts": ["api.model.example"], "enforce_partners": False}
+        with started(world, servers, **settings) as gateway:
+            yield gateway
+
+    @pytest.mark.parametrize(
+        ("host", "pin", "verdict"),
+        [
+            (HOOKS, PUBLIC4, "listed"),
+            (HOOKS, STRANGER, "not_partner"),
+            ("app.events.example", CDN, "listed"),
+            ("api.model.example", MODEL_API, "not_partner"),
+            ("api.model.example", None, "listed"),
+            ("stranger.example", None, "not_partner"),
+        ],
+    )
+    def test_a_public_host_is_reached_and_gets_the_lists_verdict(self, gateway, host, pin, verdict):
+        def reach():
+            assert (gateway.pinned(host, pin) if pin else gateway.by_sni(host)) in (PUBLIC4, STRANGER, CDN, MODEL_API)
+
+        before = gateway_metrics(gateway.address)["trial_denials_total"]
+        line = gateway.logged(reach, "trial=")
+        assert (line["trial"], line["host"]) == (verdict, "-" if pin else host)
+        assert gateway_metrics(gateway.address)["trial_denials_total"] - before == (verdict == "not_partner")
+        assert HOOKS not in gateway.log.read_text()
+
+    @pytest.mark.parametrize("name", DECOYS)
+    def test_forbidden_addresses_are_denied_as_ever(self, gateway, name):
+        assert gateway.pinned(HOOKS, DECOYS[name]) == gateway.by_sni(f"{name}.attacker.example") == "alert"
+
+    def test_an_allowed_connection_leaves_a_line_for_an_audit(self, gateway):
+        line = gateway.logged(lambda: gateway.by_sni("v4.partner.example"), "probe=- host=v4.partner.example")
+        assert (line["denial"], line["to"], line["from"]) == ("-", PUBLIC4, gateway.address.removesuffix("2") + "1")
+        assert min(int(line["ms"]) + 1, *map(int, line["bytes"].split("/"))) > 0

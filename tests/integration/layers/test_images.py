@@ -20,7 +20,8 @@ from netpolicy.render.layout import FOLDER, GATEWAY, RESOLVER, RULES_FILE
 from netpolicy.render.manifests import archive, schedule
 from netpolicy.render.manifests.objects import manifests
 from netpolicy.render.pod.forwarder import forwarder
-from netpolicy.render.pod.spec import checksum, firewall_container
+from netpolicy.render.text import checksum
+from netpolicy.verify.firewall import firewall_checks
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.prober import https, lookup
 from netpolicy.verify.report import Layer, Status
@@ -31,6 +32,7 @@ from tests.lab.gateway import gateway_metrics, running
 from tests.lab.network import machine, within
 from tests.lab.waiting import eventually
 from tests.lab.world import CALLBACK_URL, CONTROL_PLANE, PUBLIC4
+from tests.unit.render.pod_cases import firewall_container
 
 DATABASE = "db.cloud.example"
 INTENT = Policy(
@@ -100,7 +102,10 @@ def test_the_resolver_passes_its_startup_probe(deployed):
 def test_every_layer_holds_for_the_images_prober(world, deployed):
     policy = deployed.guard.policy
     with deployed.prober("agent") as session:
-        checks = list(path_checks(session, policy, approved_url(CALLBACK_URL, policy), {4, 6}))
+        checks = [
+            *firewall_checks(session, policy, {4, 6}),
+            *path_checks(session, policy, approved_url(CALLBACK_URL, policy), {4, 6}),
+        ]
     assert [str(each) for each in checks if each.status is not Status.PASS] == []
     assert {each.layer for each in checks} == {Layer.NFTABLES, Layer.RESOLVER, Layer.GATEWAY, Layer.CALLBACK}
     assert world.decoy_packets() == {}

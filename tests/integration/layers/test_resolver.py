@@ -1,7 +1,12 @@
+from ipaddress import ip_address
+
+import dns.message
+import dns.query
 import pytest
 
 from netpolicy import Policy
-from netpolicy.render.layers.unbound import MIXED_NAME
+from netpolicy.core import ports
+from netpolicy.render.layers.unbound import MIXED_NAME, ClusterNames
 from netpolicy.verify.prober import lookup
 from tests.lab.gateway import running_resolver
 from tests.lab.network import within
@@ -44,6 +49,18 @@ class TestAnyPublicName:
         assert addresses(OTHER_DNS, name) == [PUBLIC4]
         assert lookup(resolver, name, "A") == {"code": "REFUSED", "addresses": []}
 
+    @pytest.mark.parametrize("name", ["peer", "app", "redis.cache"])
+    def test_a_short_name_is_never_sent_upstream(self, world, resolver, name):
+        world.dns.records[name] = [PUBLIC4]
+        assert lookup(resolver, name, "A") == {"code": "NXDOMAIN", "addresses": []}
+        assert (name, "A") not in world.dns.queries
+        assert addresses(OTHER_DNS, name) == [PUBLIC4]
+
+    @pytest.mark.parametrize("name", ["my.app", "_a.b.co.uk", "0.com", "xn--e1afmkfd.xn--p1ai", "a.zw", "a.aaa"])
+    def test_names_under_every_kind_of_top_level_domain_resolve(self, world, resolver, name):
+        world.dns.records[name] = [PUBLIC4]
+        assert addresses(resolver, name) == [PUBLIC4]
+
     def test_the_verification_name_meets_the_filter(self, world, resolver):
         assert addresses(resolver, MIXED_NAME) == ["0.0.0.0"]
         assert addresses(resolver, MIXED_NAME, "AAAA") == ["::"]
@@ -55,6 +72,22 @@ def test_n3_an_upstream_with_the_wrong_certificate_is_not_believed(servers):
         assert addresses(OTHER_DNS, "hooks.partner.example") == [PUBLIC4]
         assert addresses(servers[0], "hooks.partner.example") == []
         assert within("servers", lookup, "127.0.0.1", ".", "SOA")["code"] != "NOERROR"
+
+
+@pytest.mark.parametrize("gateway", [["10.96.0.44", "fd00:96::44"], ["10.96.0.44"]])
+def test_n3_the_steered_port_tells_only_of_the_gateway_and_of_exceptions(servers, gateway):
+    def steered(name, kind):
+        reply = dns.query.udp(dns.message.make_query(name, kind), servers[kind == "AAAA"], 5, ports.STEERED_DNS)
+        return [str(each) for records in reply.answer if records.rdtype.name == kind for each in records]
+
+    cluster = ClusterNames({"redis.cache": [ip_address("10.96.7.7")]}, steered_to=list(map(ip_address, gateway)))
+    with running_resolver(Policy(), "servers", cluster):
+        for name in ("hooks.partner", "app.events", "mixed.attacker", "metadata.attacker"):
+            assert steered(f"{name}.example", "A") == gateway[:1]
+        assert steered("hooks.partner.example", "AAAA") == steered("private6.attacker.example", "AAAA") == gateway[1:]
+        assert steered("redis.cache", "A") == ["10.96.7.7"]
+        assert steered("metadata.google.internal", "A") == steered("peer", "A") == []
+        assert addresses(servers[0], "hooks.partner.example") == [PUBLIC4]
 
 
 class TestPartners:

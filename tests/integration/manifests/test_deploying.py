@@ -15,8 +15,8 @@ from netpolicy.cli.app import app
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.render.layout import FIREWALL, manifest
 from netpolicy.render.manifests.objects import manifests
+from netpolicy.render.pod.modes import first_container_of
 from netpolicy.render.pod.resources import resources
-from netpolicy.render.pod.spec import firewall_of
 from netpolicy.render.workloads.templates import pod_specs
 from tests.lab import REPOSITORY, tools
 from tests.lab.apiserver import running_api_server
@@ -141,7 +141,7 @@ def while_jobs_succeed(cluster, namespace, action):
 
 def guarded_pod(cluster, namespace, app):
     pods = (pod["spec"] for pod in cluster.list("Pod", namespace, {"app": app}))
-    return next(filter(firewall_of, pods), None)
+    return next(filter(first_container_of, pods), None)
 
 
 @pytest.mark.parametrize("major", [3, 4])

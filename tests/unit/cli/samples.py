@@ -27,7 +27,7 @@ def config_map(guard):
 
 
 def protected(spec, guard=GUARD):
-    return protect(spec, guard.policy, guard.options.image, "", guard.options.pull_secrets)
+    return protect(spec, guard)
 
 
 def workload(kind, spec, name="agent", **metadata):

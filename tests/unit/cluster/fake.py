@@ -9,7 +9,8 @@ from netpolicy.cluster.discovery import with_cluster_addresses
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import FIREWALL, RULES_FILE, manifest
 from netpolicy.render.manifests.objects import manifests
-from netpolicy.render.pod.spec import checksum, protect
+from netpolicy.render.pod.spec import protect
+from netpolicy.render.text import checksum
 
 SERVICES = {"resolver": ["10.96.0.53"], "gateway": ["10.96.0.44"], "canary": ["10.96.0.99"]}
 _uids = count()
@@ -91,7 +92,7 @@ def guard_of(intent=None, **facts):
 
 
 def executor_of(guard, name="executor"):
-    spec = protect({"containers": [{"name": "app", "image": "agent"}]}, guard.policy, guard.options.image, "mark")
+    spec = protect({"containers": [{"name": "app", "image": "agent"}]}, guard, "mark")
     return running(name, "agents", spec, rules=manifests(guard).pod_config["data"][RULES_FILE])
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from netpolicy.cluster import admission_ready
 from netpolicy.cluster.api import ClusterError
-from netpolicy.render.pod.spec import firewall_of, protect
+from netpolicy.render.pod.modes import first_container_of
+from netpolicy.render.pod.spec import protect
 from tests.unit.cluster.fake import guard_of
 
 OURS = ClusterError("cannot POST /: ValidatingAdmissionPolicy 'callback-guard.agents.pods' denied request", 422)
@@ -36,7 +37,7 @@ def unchanged(spec):
 
 def admitting(*images):
     def admit(spec):
-        if (firewall_of(spec) or {}).get("image") not in images:
+        if (first_container_of(spec) or {}).get("image") not in images:
             raise OURS
         return spec
 
@@ -44,8 +45,7 @@ def admitting(*images):
 
 
 def injecting(image):
-    policy = guard_of().policy
-    return lambda spec: protect(spec, policy, image)
+    return lambda spec: protect(spec, guard_of(image=image))
 
 
 def refusing(message):

@@ -146,10 +146,10 @@ def test_the_forwarder_comes_second_and_once_and_goes_when_it_is_not_needed():
         return [each["name"] for each in spec["initContainers"]]
 
     plain = {"containers": [{"name": "app"}], "initContainers": [{"name": "migrate"}]}
-    guarded = protect(plain, planned().policy, "guard:1")
+    guarded = protect(plain, planned())
     assert names(guarded) == [FIREWALL, FORWARDER, "migrate"]
-    assert protect(guarded, planned().policy, "guard:1") == guarded
+    assert protect(guarded, planned()) == guarded
     for without in (planned(balancing=False), planned(direct=True)):
-        assert names(protect(guarded, without.policy, "guard:1")) == [FIREWALL, "migrate"]
+        assert names(protect(guarded, without)) == [FIREWALL, "migrate"]
     patch = merge_patch("Pod", {"name": "a"}, container_names(guarded), guarded, planned())
     assert patch["spec"]["initContainers"][:2] == guarded["initContainers"][:2]

@@ -9,7 +9,7 @@ from netpolicy.cluster.running_pods import RunningPods, running_pods
 from netpolicy.render.facts import EgressPath
 from netpolicy.render.layout import manifest
 from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
-from netpolicy.render.pod.spec import checksum
+from netpolicy.render.text import checksum
 from tests.unit.cluster.fake import deployed_cluster, executor_of, guard_of
 
 HOOKS = {"host": "hooks.example.com", "cidrs": ["93.184.216.34"]}

@@ -15,11 +15,13 @@ from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, POLICY_FILE, PREDATES_LABEL, RULES_FILE, manifest
 from netpolicy.render.manifests.objects import manifests
 from netpolicy.render.manifests.pod_config import read_pod_files
-from netpolicy.render.pod.spec import checksum, protect
+from netpolicy.render.pod.spec import protect
+from netpolicy.render.text import checksum
 from netpolicy.verify.drift import drift_checks
 from netpolicy.verify.notes import notes_on_what_stays
 from netpolicy.verify.report import Status
 from tests.unit.cluster.fake import FakeCluster, deployed_cluster, guard_of, running
+from tests.unit.render.pod_cases import guard_with
 
 REDIS = {"service": "cache/redis", "reason": "tasks"}
 DATABASE = {"host": "db.acme.example", "port": 5432, "cidrs": ["10.20.0.0/16"], "reason": "tasks"}
@@ -80,7 +82,7 @@ def test_the_firewall_opens_the_service_and_the_networkpolicy_its_pods():
 def test_a_service_has_its_usual_names(namespace, bare):
     guard = planned(cluster_with(service(f"{namespace}/redis")), REDIS | {"service": f"{namespace}/redis"})
     names = [*bare, f"redis.{namespace}", f"redis.{namespace}.svc", f"redis.{namespace}.svc.cluster.local"]
-    aliases = protect({"containers": []}, guard.policy, "guard")["hostAliases"]
+    aliases = protect({"containers": []}, guard)["hostAliases"]
     assert aliases == [{"ip": "10.96.7.7", "hostnames": names}]
 
 
@@ -178,7 +180,7 @@ def test_no_range_opens_metadata_or_the_control_plane():
 def test_a_name_that_now_moves_loses_its_alias_and_skips_the_proxy():
     policy = Policy(exceptions=[DATABASE], proxy={"address": "10.30.0.8", "port": 3128})
     aliases = [{"ip": "10.20.0.5", "hostnames": [DATABASE["host"]]}]
-    spec = protect({"containers": [{"name": "app"}], "hostAliases": aliases}, policy, "guard")
+    spec = protect({"containers": [{"name": "app"}], "hostAliases": aliases}, guard_with(policy))
     assert spec["hostAliases"] == []
     assert {"name": "NO_PROXY", "value": "localhost,db.acme.example"} in spec["containers"][0]["env"]
 

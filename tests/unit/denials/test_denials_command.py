@@ -9,8 +9,9 @@ import yaml
 from netpolicy import Policy
 from netpolicy.cluster import api
 from netpolicy.cluster.api import ClusterError
-from netpolicy.denials import logs
+from netpolicy.render.layers.haproxy import entry_mark
 from netpolicy.render.layout import manifest
+from netpolicy.render.pod.reader import READER_PREFIX, reader
 from tests.unit.cluster.fake import deployed_cluster, executor_of, guard_of
 
 POLICY = {"partners": [{"host": "hooks.example"}], "egress_hosts": ["api.example"], "deny_domains": ["acme.example"]}
@@ -18,8 +19,8 @@ POD = "10.244.0.20"
 
 
 class Rig:
-    def __init__(self, netpolicy):
-        self.netpolicy, self.guard = netpolicy, guard_of(Policy.parse(POLICY))
+    def __init__(self, netpolicy, **settings):
+        self.netpolicy, self.guard = netpolicy, guard_of(Policy.parse(POLICY | settings))
         self.cluster, self.lines = deployed_cluster(self.guard), {}
         self.servers = [each for each in self.cluster.objects.values() if each["kind"] == "Pod"][:2]
         for pod in self.servers:
@@ -32,20 +33,24 @@ class Rig:
         return pod
 
     def add_executor(self, name, time):
-        return self.start(self.cluster.add(executor_of(self.guard, name)), POD, time)
+        pod = self.start(self.cluster.add(executor_of(self.guard, name)), POD, time)
+        pod["spec"]["ephemeralContainers"] = [reader(1, "guard:1")]
+        pod["status"]["ephemeralContainerStatuses"] = [{"name": f"{READER_PREFIX}1", "state": {"running": {}}}]
+        return pod
 
     def log(self, pod, *lines, time="12:00", previous=False):
         self.lines.setdefault((pod, previous), []).extend((datetime.fromisoformat(at(time)), line) for line in lines)
 
-    def read(self, pod, container, seconds, previous):
-        if isinstance(lines := self.lines.get((pod["metadata"]["name"], previous), []), Exception):
+    def read(self, pod, container, seconds, previous=False):
+        name = "reader" if container.startswith(READER_PREFIX) else pod["metadata"]["name"]
+        if isinstance(lines := self.lines.get((name, previous), []), Exception):
             raise lines
         self.seconds = seconds
         return lines
 
     def report(self, *options):
         code, out, _ = self.netpolicy("denials", "--json", *options)
-        assert code == (1 if json.loads(out)["denials"] else 0)
+        assert code == (1 if json.loads(out)["denials"] or (json.loads(out)["trial"] or {}).get("would_deny") else 0)
         return json.loads(out)
 
     def rows(self, *keys):
@@ -69,10 +74,10 @@ def refused(host, answer="refused"):
 
 
 @pytest.fixture
-def rig(netpolicy, monkeypatch):
-    rig = Rig(netpolicy)
+def rig(netpolicy, monkeypatch, request):
+    rig = Rig(netpolicy, **getattr(request, "param", {}))
     monkeypatch.setattr(api, "Cluster", lambda *_: rig.cluster)
-    monkeypatch.setattr(logs, "Logs", lambda *_: rig)
+    rig.cluster.log = rig.read
     return rig
 
 
@@ -123,13 +128,13 @@ def test_the_printed_line_is_policy_that_opens_the_name_to_the_pod_alone(rig, li
 @pytest.mark.parametrize(
     ("server", "line", "words"),
     [
-        ("resolver", refused("metadata.google.internal"), "No setting allows it: metadata"),
-        ("resolver", refused("kubernetes.default.svc.cluster.local"), "No setting allows it: the API server"),
+        ("resolver", refused("metadata.google.internal"), "No setting allows it. Metadata"),
+        ("resolver", refused("kubernetes.default.svc.cluster.local"), "No setting allows it. The API server"),
         ("resolver", refused("7.0.0.10.in-addr.arpa"), "No setting allows it"),
         ("resolver", refused("a???b.example"), "no hostname"),
         ("resolver", refused("db.acme.example"), "under acme.example, in deny_domains"),
         ("resolver", refused("gone.default.svc"), "An exception with this host"),
-        ("resolver", refused("bare.default.svc"), "It is the Service default/bare"),
+        ("resolver", refused("bare.default.svc"), "It is Service default/bare"),
         ("resolver", refused("api.example"), "allows it now"),
         ("resolver", refused("-"), "may be a callback's"),
         ("gateway", by_sni("-", "not_partner"), "needs a hostname"),
@@ -146,6 +151,48 @@ def test_where_no_line_would_do_it_says_why(rig, server, line, words):
     [(advice, add)] = rig.rows("advice", "add_to_policy")
     assert words in advice
     assert add is None
+
+
+@pytest.mark.parametrize(
+    ("flow", "words", "entry"),
+    [
+        ("to=10.96.0.7 protocol=tcp port=6379", "It is Service cache/redis", {"service": "cache/redis", "port": 6379}),
+        ("to=10.9.0.5 protocol=tcp port=5432", "a private address", {"address": "10.9.0.5", "port": 5432}),
+        ("to=127.0.0.1 protocol=tcp port=9090", "asked for another name", {"host": "localhost", "port": 9090}),
+        ("to=169.254.169.254 protocol=tcp port=80", "Metadata stays closed", None),
+        ("to=10.9.0.5 protocol=tcp port=443", "public relay", None),
+        ("to=10.9.0.5 protocol=icmp port=0", "TCP alone", None),
+    ],
+)
+def test_what_the_firewall_refused_comes_with_its_exception_or_the_reason_for_none(rig, flow, words, entry):
+    spec = {"clusterIP": "10.96.0.7", "clusterIPs": ["10.96.0.7"], "selector": {"a": "b"}, "ports": [{"port": 6379}]}
+    rig.cluster.add(manifest("Service", "redis", "cache", spec=spec))
+    rig.log("reader", *(f"denial=refused {flow} count={n} ago=0" for n in (3, 4)), "following the firewall")
+    [row] = rig.report("--since=3650d")["denials"]
+    assert (row["layer"], row["count"], words in row["advice"]) == ("nftables", 7, True)
+    assert entry.items() <= row["add_to_policy"]["exceptions"][0].items() if entry else row["add_to_policy"] is None
+    assert rig.rows() == []  # it is older than an hour
+
+
+def test_an_overflow_is_said(rig):
+    rig.log("reader", "denial=overflow count=5000 ago=0")
+    assert "further destinations  overflow  (5,000," in rig.netpolicy("denials", "--since=3650d")[1]
+
+
+@pytest.mark.parametrize("rig", [{"enforce_partners": False}], indirect=True)
+def test_a_trial_prints_what_to_paste_and_no_name_that_is_not_one(rig):
+    def tried(host, verdict="not_partner", listener="by_sni", entry="-"):
+        return f"trial={verdict} listener={listener} from={POD} entry={entry} host={host}"
+
+    assert rig.report()["trial"] == {"would_deny": {}, "egress_hosts": [], "unused": ["api.example", "hooks.example"]}
+    rig.log("gateway", tried("-", "listed", "pinned", entry_mark("hooks.example")), tried("-", listener="pinned"))
+    rig.log("gateway", *map(tried, ("new.example", "new.example.", "*.com.example", "a\x1b]: [b", "db.internal", "-")))
+    trial = rig.report()["trial"]
+    assert (trial["would_deny"]["Pod executor"]["new.example"], trial["unused"]) == (2, ["api.example"])
+    printed = rig.netpolicy("denials")[1]
+    block = printed[printed.index("egress_hosts:\n") : printed.index("Listed, and")]
+    assert yaml.safe_load(block) == {"egress_hosts": ["api.example", "new.example"]}
+    assert printed.replace("\n", "").isprintable()
 
 
 def test_text_stays_text_and_a_long_list_is_cut(rig):

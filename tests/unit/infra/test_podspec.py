@@ -8,7 +8,7 @@ from infra.podspec import as_manifest
 from netpolicy import Policy
 from netpolicy.render.pod.refusals import refusals
 from netpolicy.render.pod.spec import protect
-from tests.unit.render.pod_cases import REFUSED
+from tests.unit.render.pod_cases import REFUSED, guard_with
 
 
 def in_snake_case(value):
@@ -19,7 +19,8 @@ def in_snake_case(value):
 
 @pytest.mark.parametrize("spec", [spec for spec, metadata, _ in REFUSED if not metadata])
 def test_the_reasons_are_the_same(spec):
-    assert refusals(as_manifest(in_snake_case(spec))) == refusals(spec) != []
+    guard = guard_with(Policy())
+    assert refusals(as_manifest(in_snake_case(spec)), guard) == refusals(spec, guard) != []
 
 
 def test_typed_arguments_keep_their_pull_secrets_and_their_own_keys():
@@ -29,6 +30,6 @@ def test_typed_arguments_keep_their_pull_secrets_and_their_own_keys():
         image_pull_secrets=[{"name": "mine"}],
         node_selector={"host_port": "yes"},
     )
-    guarded = protect(as_manifest(spec), Policy(resolver=["10.96.0.53"]), "guard", pull_secrets=["ours"])
+    guarded = protect(as_manifest(spec), guard_with(Policy(resolver=["10.96.0.53"]), pull_secrets=["ours"]))
     assert guarded["imagePullSecrets"] == [{"name": "mine"}, {"name": "ours"}]
     assert guarded["node_selector"] == {"host_port": "yes"}

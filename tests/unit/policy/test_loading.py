@@ -163,3 +163,36 @@ def test_any_document_is_a_policy_or_a_policy_error(settings):
         assert str(error).isprintable()
     else:
         assert Policy.parse(policy.settings()) == policy
+
+
+LOCALHOST = {"host": "localhost", "address": "127.0.0.1", "reason": "tools"}
+
+
+def test_a_range_of_ports_has_one_spelling(load):
+    written = load("exceptions: [{host: LocalHost., address: 127.0.0.1, port: 01024 - 65535, reason: tools}]")
+    assert written == Policy(exceptions=[LOCALHOST | {"port": "1024-65535"}]) == Policy.parse(written.settings())
+    jsonschema.validate(written.settings(), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"port": "1-1000"}, "is never an exception"),
+        ({"port": "400-500"}, "port 443 is never an exception"),
+        ({"port": "2000-1000"}, "is no range of ports"),
+        ({"port": "1024-70000"}, "is no range of ports"),
+        ({"port": "1024-2000 accept; ip daddr 10.0.0.1"}, "is no range of ports"),
+        ({"port": "1024-2000", "address": "10.0.0.5"}, "only host localhost"),
+        ({"port": "1024-2000", "host": "db.internal"}, "only host localhost"),
+    ],
+)
+def test_a_range_opens_nothing_that_stays_closed(change, cause):
+    with pytest.raises(PolicyError, match=cause):
+        Policy.parse({"exceptions": [LOCALHOST | change]})
+
+
+def test_a_list_on_trial_is_checked_like_any_other_and_restricts_nothing():
+    assert not Policy(partners=[], enforce_partners=False).partner_set.restricts
+    for settings, cause in (({}, "no list to try"), ({"partners": [{"cidrs": ["10.0.0.0/8"]}]}, "overlaps")):
+        with pytest.raises(PolicyError, match=cause):
+            Policy.parse({"enforce_partners": False, **settings})

@@ -1,6 +1,9 @@
 """Pods that no guarding can get admitted. The unit tests ask `refusals()`, and the integration tests an API server."""
 
-from netpolicy.render.layout import FIREWALL, FOLDER, NAME, PREDATES_LABEL
+from netpolicy import Policy
+from netpolicy.render.guard import Guard
+from netpolicy.render.layout import FIREWALL, FOLDER, GATE, NAME, PREDATES_LABEL
+from netpolicy.render.pod.modes import WITH_A_FIREWALL
 
 APP = {"name": "app", "image": "agent:1"}
 BARE = {"containers": [APP]}
@@ -53,7 +56,8 @@ _PODS = [
     ({"volumes": [{"name": NAME, "emptyDir": {}}]}, "another volume"),
     ({"volumes": [{"name": NAME, "configMap": {"name": "own"}}]}, "another volume"),
     ({"os": {"name": "windows"}}, "windows"),
-    ({"containers": [APP | {"name": FIREWALL}]}, FIREWALL),
+    *(({"containers": [APP | {"name": name}]}, name) for name in (FIREWALL, GATE)),
+    ({"runtimeClassName": "gvisor"}, "firewall: false"),
 ]
 _METADATA = [
     ({"labels": {PREDATES_LABEL: ""}}, "that label"),
@@ -68,3 +72,12 @@ REFUSED = [
     *((BARE | own, {}, named) for own, named in _PODS),
     *((BARE, own, named) for own, named in _METADATA),
 ]
+
+
+def guard_with(policy, image="guard", **options):
+    """For a policy that names its own resolver."""
+    return Guard.for_review(policy, "agents", image).with_options(**options)
+
+
+def firewall_container(image):
+    return WITH_A_FIREWALL.first_container(guard_with(Policy(), image).options)

@@ -19,7 +19,7 @@ SERVICES = {
 POLICY = Policy.load(REPOSITORY / "examples/policy.yaml").model_copy(update=SERVICES)
 GUARD = Guard.for_review(POLICY, "agents", "registry.example/guard:1")
 REPEATS = ("pod-config.yaml", "servers.yaml")  # they hold the config files again
-PROGRAMS = (".lua", ".py")  # copied from the source
+PROGRAMS = (".lua", ".py", "public.rpz")  # copied from the source
 SCHEMA = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Policy.model_json_schema()}
 
 FILES = {GOLDEN / name: text for name, text in every_file(GUARD).items() if not name.endswith(REPEATS + PROGRAMS)}

@@ -3,7 +3,9 @@
 import pytest
 
 from netpolicy import Policy
-from netpolicy.render.pod.spec import MOUNT, firewall_container, protect
+from netpolicy.render.pod.containers import MOUNT
+from netpolicy.render.pod.spec import protect
+from tests.unit.render.pod_cases import firewall_container, guard_with
 
 POLICY = Policy(resolver=["10.96.0.53"])
 DATABASE = {"host": "db", "address": "10.0.0.5", "port": 5432, "reason": "x"}
@@ -14,8 +16,8 @@ FROM_SECRET = {"valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}}
 
 def guarded(pod=(), **container):
     """Each is also checked to be guarded for good."""
-    spec = protect({"containers": [{"name": "app", **container}], **dict(pod)}, PROXIED, "guard")
-    assert protect(spec, PROXIED, "guard") == spec
+    spec = protect({"containers": [{"name": "app", **container}], **dict(pod)}, guard_with(PROXIED))
+    assert protect(spec, guard_with(PROXIED)) == spec
     return spec
 
 
@@ -26,14 +28,14 @@ def app(pod=(), **container):
 def test_the_firewall_comes_first_and_the_rest_is_kept():
     app = {"name": "app", "env": [{"name": "A", "value": "1"}], "securityContext": {"runAsUser": 7}}
     spec = {"initContainers": [{"name": "migrate"}], "containers": [app], "volumes": [{"name": "tmp", "emptyDir": {}}]}
-    result = protect(spec, POLICY, "guard")
+    result = protect(spec, guard_with(POLICY))
     assert [c["name"] for c in result["initContainers"]] == ["callback-guard-firewall", "migrate"]
     assert [v["name"] for v in result["volumes"]] == ["tmp", "callback-guard"]
     assert [e["name"] for e in result["containers"][0]["env"]] == ["A", "NETPOLICY_FILE"]
     assert result["containers"][0]["securityContext"]["runAsUser"] == 7
     assert result["initContainers"][1]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     assert app["securityContext"] == {"runAsUser": 7}
-    assert protect(result, POLICY, "guard") == result
+    assert protect(result, guard_with(POLICY)) == result
 
 
 def test_null_is_absent():
@@ -88,7 +90,7 @@ def test_an_older_firewall_is_replaced_and_keeps_what_is_harmless():
     }
     spec = guarded({"initContainers": [{"name": "first"}, old]})
     assert spec["initContainers"][0] == firewall_container("guard") | {"env": [mark]}
-    assert protect(spec, PROXIED, "guard", "new")["initContainers"][0]["env"] == [mark | {"value": "new"}]
+    assert protect(spec, guard_with(PROXIED), "new")["initContainers"][0]["env"] == [mark | {"value": "new"}]
 
 
 SMALL, LARGE = {"limits": {"memory": "16Mi"}}, {"limits": {"cpu": 2, "memory": "1e9"}, "requests": {"cpu": "1"}}
@@ -105,7 +107,7 @@ SMALL, LARGE = {"limits": {"memory": "16Mi"}}, {"limits": {"cpu": 2, "memory": "
     ],
 )
 def test_the_firewall_takes_the_resources_of_a_container_that_has_room_for_it(own, wanted):
-    spec = protect({"containers": [{"name": "app", "resources": each} for each in own]}, POLICY, "guard")
+    spec = protect({"containers": [{"name": "app", "resources": each} for each in own]}, guard_with(POLICY))
     assert spec["initContainers"][0].get("resources") == wanted
 
 

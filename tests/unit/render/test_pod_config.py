@@ -10,7 +10,7 @@ from netpolicy.cluster.running_pods import RunningPods
 from netpolicy.core.version import VERSION
 from netpolicy.render.manifests.objects import manifests
 from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
-from netpolicy.render.pod.spec import checksum
+from netpolicy.render.text import checksum
 from tests.lab import REPOSITORY, release
 from tests.unit.cluster.fake import guard_of
 
@@ -26,11 +26,21 @@ GUARDS = {
     "gateway": guard_of(Policy(**EVERY_KEY), earlier_images=["guard:0"]),
     "proxy": guard_of(Policy(**EVERY_KEY, proxy=PROXY), egress="proxy", earlier_paths=[{"egress": "gateway"}]),
 }
+ON_TRIAL = guard_of(Policy(**EVERY_KEY, enforce_partners=False))
 
 
 def test_these_guards_use_every_key():
     """A new key belongs in the record, or the deployment could not be read back."""
-    assert {key for guard in GUARDS.values() for key in guard.policy.settings()} == Policy.model_fields.keys()
+    assert {
+        key for guard in (*GUARDS.values(), ON_TRIAL) for key in guard.policy.settings()
+    } == Policy.model_fields.keys()
+
+
+def test_a_list_on_trial_is_read_back_and_the_released_client_enforces_none_of_it():
+    files = pod_files(ON_TRIAL)
+    assert read_pod_files(files, "agents").guard.intent == ON_TRIAL.intent
+    script = "import json, sys, netpolicy; print(netpolicy.Policy.parse(json.load(sys.stdin)).partners)"
+    assert release.python("-c", script, input=files["policy.json"]) == "None\n"
 
 
 @pytest.mark.parametrize("name", GUARDS)

@@ -18,9 +18,9 @@ from tests.unit.render.image_cases import GUARD, HONEST, NEVER, UNLESS_LISTED, p
 @pytest.mark.parametrize("image", [*NEVER, *UNLESS_LISTED, *HONEST])
 def test_an_image_in_any_place(image):
     for spec in pods_with(image):
-        lines = refusals(spec, registries=registries_of(GUARD))
+        lines = refusals(spec, GUARD, registries=registries_of(GUARD))
         assert [line.partition(" (")[0] for line in lines] == [f"the pod has the image {image}"] * (image not in HONEST)
-        assert bool(refusals(spec)) == (image in NEVER)
+        assert bool(refusals(spec, GUARD)) == (image in NEVER)
 
 
 def test_with_too_many_ranges_for_cel_every_address_must_be_listed():

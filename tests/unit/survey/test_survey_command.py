@@ -54,6 +54,17 @@ class Surveyed(FakeCluster):
     def serves(self, kind, version):
         return self.injects
 
+    def create(self, new, *, dry_run=False):
+        """The kubelet's verdict on a trial pod."""
+        stored, image = super().create(new, dry_run=dry_run), new["spec"]["containers"][0].get("image")
+        if image == "untried:1" and not dry_run:
+            self.delete(stored)
+            raise ClusterError("exceeded quota", 403)
+        refused = {"waiting": {"message": "container has runAsNonRoot and image has non-numeric user (node)"}}
+        state = refused if image == "named:1" else {"terminated": {}}
+        stored["status"] = {"containerStatuses": [{"name": "trial", "state": state}]}
+        return stored
+
     def stream(self, verb, namespace, pod, container, **options):
         return Channel(self.files[pod])
 
@@ -192,7 +203,7 @@ def test_a_managed_database_is_open_within_its_ranges(cluster, survey):
         ("tcp 35.200.1.2 443", "control_plane", "another namespace"),
         ("tcp 10.0.0.1 8126", "node first", "internalTrafficPolicy"),
         ("tcp 10.244.0.20 6379", "pod cache/at-10.244.0.20", "Dial Service cache/redis"),
-        ("tcp 10.244.0.99 6379", "a pod that is gone", "Survey again"),
+        ("tcp 10.244.0.99 6379", "a pod that is gone", "Dial its Service"),
         ("tcp 10.9.0.80 6379", "the external address of Service cache/tls", "Dial tls.cache"),
     ],
 )
@@ -212,7 +223,15 @@ def test_public_hosts_under_partners(cluster, survey):
     cluster.pod("tcp 93.184.216.34 443")
     assert survey(partners=[{"cidrs": ["93.184.216.0/24"]}])["ok"]
     assert "egress_hosts" in survey(partners=[{"cidrs": ["93.184.217.0/24"]}])["denied"][0]["advice"]
-    assert "does not show" in survey(partners=[], egress_hosts=["api.example.com"])["notes"][0]
+    by_name = {"partners": [], "egress_hosts": ["api.example.com"]}
+    assert "enforce_partners: false" in survey(**by_name)["denied"][0]["advice"]
+    assert survey(**by_name, enforce_partners=False)["ok"]
+
+
+def test_ports_chosen_at_random_need_one_exception(cluster, survey):
+    cluster.pod("tcp 127.0.0.1 40001", "tcp 127.0.0.1 40002", "tcp6 ::1 50003")
+    [entry] = survey()["exceptions"]
+    assert (entry["port"], survey(exceptions=[entry])["ok"]) == ("1024-65535", True)
 
 
 def test_a_workload_is_named_by_its_controller_and_refused_with_the_reason(cluster, survey):
@@ -231,17 +250,19 @@ def test_a_workload_is_named_by_its_controller_and_refused_with_the_reason(clust
     assert list(refused) == ["CronJob backup", "Deployment web", "Sandbox box"]
     assert "privileged" in refused["CronJob backup"]
     assert refused["Deployment web"].startswith("in pod web-1: the pod has the hostPath volume added")
-    assert "runs as root" in refused["Sandbox box"]
+    assert "allow_root: true" in refused["Sandbox box"]
     assert report["not_running"] == ["CronJob backup"]
 
 
-def test_an_image_whose_user_may_be_a_name_gets_a_note(cluster, survey):
-    cluster.pod(name="numeric")
-    cluster.pod(name="named")
-    cluster.files["named"]["passwd"] = "node:x:1000:1000::/home/node:/bin/sh\n"
-    [note] = survey()["notes"]
-    assert note.startswith("image named:1 ")
-    assert note.endswith("runAsUser: 1000")
+def test_an_image_whose_user_may_be_a_name_is_tried(cluster, survey):
+    for name in ("numeric", "named", "untried"):
+        cluster.pod(name=name)
+        cluster.files[name]["passwd"] = "node:x:1000:1000::/home/node:/bin/sh\n"
+    report = survey()
+    assert list(report["refused"]) == ["Pod named"]
+    assert "allow_root: true" in report["refused"]["Pod named"][0]
+    assert report["notes"][0].startswith("no pod could try these images: untried:1.")
+    assert not any("survey" in path for path in cluster.objects)
 
 
 def test_what_stands_in_the_way_in_the_namespace(cluster, survey):

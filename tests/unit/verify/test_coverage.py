@@ -12,7 +12,7 @@ from netpolicy.cluster.api import ClusterError
 from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
 from netpolicy.render.manifests.servers import SERVERS
-from netpolicy.render.pod.spec import checksum
+from netpolicy.render.text import checksum
 from netpolicy.verify import prober, probers, replicas
 from netpolicy.verify.canary import canary_pod
 from netpolicy.verify.path import approved_url

@@ -44,7 +44,7 @@ def from_version(cluster, version):
 
 IN_ANY_VERSION = {
     "policy: node new has 35.1.2.3": lambda c: c.add(node("new", "35.1.2.3")),
-    "nftables: plain has no firewall": lambda c: c.add(running("plain", "agents", {})),
+    "nftables: plain is not guarded": lambda c: c.add(running("plain", "agents", {})),
     "nftables: old is on an older policy": lambda c: c.add(executor_of(guard_of(Policy(exceptions=[DATABASE])), "old")),
     "networkpolicy: agents/all widens it": lambda c: c.add(
         manifest("NetworkPolicy", "all", "agents", spec={"egress": [{}]})

@@ -12,7 +12,7 @@ from netpolicy.verify.node_trial import naming_the_cause
     ("printed", "cause"),
     [
         ("exec /bin/sh: exec format error\n", "the image is built for another processor"),
-        ("Unable to initialize Netlink socket: Protocol not supported", "the guard needs nodes whose kernel"),
+        ("Unable to initialize Netlink socket: Protocol not supported", "the firewall needs nodes whose kernel"),
     ],
 )
 def test_the_kernel_is_blamed_only_if_nft_ran(printed, cause):

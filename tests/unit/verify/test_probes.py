@@ -9,11 +9,13 @@ from netpolicy.core import ports
 from netpolicy.render.layers.unbound import MIXED_NAME, NOWHERE_NAME
 from netpolicy.verify import way_out
 from netpolicy.verify.canary import canary_checks
+from netpolicy.verify.firewall import firewall_checks
 from netpolicy.verify.path import approved_url, path_checks
 from netpolicy.verify.report import Verification
 from netpolicy.verify.session import Session
 from netpolicy.verify.way_out import obstacles
 from tests.unit.cluster.fake import guard_of
+from tests.unit.render.pod_cases import guard_with
 
 POLICY = guard_of().policy
 HOOKS, PUBLIC = "hooks.example.com", "93.184.216.34"
@@ -49,7 +51,10 @@ class Scripted(Session):
 
 
 def verified(session):
-    checks = [*path_checks(session, POLICY, approved_url(f"https://{HOOKS}/", POLICY), {4})]
+    checks = [
+        *firewall_checks(session, POLICY, {4}),
+        *path_checks(session, POLICY, approved_url(f"https://{HOOKS}/", POLICY), {4}),
+    ]
     return Verification("test", [*checks, *canary_checks(session, POLICY)])
 
 
@@ -59,7 +64,7 @@ def where(key, value, answer):
 
 def test_a_sound_guard_holds():
     assert verified(Scripted()).ok
-    assert list(obstacles(Scripted(), POLICY)) == []
+    assert list(obstacles(Scripted(), guard_with(POLICY))) == []
 
 
 @pytest.mark.parametrize(
@@ -105,12 +110,12 @@ def test_v3_nothing_forbidden_is_probed_unless_probes_are_known_to_be_stopped(fa
     ],
 )
 def test_an_update_learns_what_cuts_a_pod_off(fault, obstacle):
-    assert next(obstacles(Scripted(fault), POLICY)).startswith(obstacle)
+    assert next(obstacles(Scripted(fault), guard_with(POLICY))).startswith(obstacle)
 
 
 def test_one_partners_broken_dns_stops_no_update():
     policy = guard_of(Policy(partners=[{"host": "broken.example"}, {"host": "*.sound.example"}])).policy
-    assert list(obstacles(Scripted(where("name", "broken", {"code": "SERVFAIL"})), policy)) == []
+    assert list(obstacles(Scripted(where("name", "broken", {"code": "SERVFAIL"})), guard_with(policy))) == []
 
 
 @pytest.mark.parametrize(("probe", "told"), [("ECONNREFUSED", "set socket_balancing"), ("EHOSTUNREACH", "not answer")])
@@ -118,4 +123,4 @@ def test_a_pod_that_socket_balancing_cuts_off_names_the_key(monkeypatch, probe, 
     monkeypatch.setattr(way_out, "PATIENCE_SECONDS", 0)
     session = Scripted(lambda name, _: {"connect": probe, "lookup": {"code": "EPERM", "addresses": []}}.get(name))
     with pytest.raises(way_out.CutOff, match=told):
-        way_out._require_way_out(session, POLICY, "agents", with_proxy=True)
+        way_out._require_way_out(session, guard_with(POLICY), "agents", with_proxy=True)

@@ -17,7 +17,8 @@ spec:
       - CREATE
   variables:
   - name: containers
-    expression: object.spec.?initContainers.orValue([]).filter(c, c.name != 'callback-guard-firewall') + object.spec.containers
+    expression: object.spec.?initContainers.orValue([]).filter(c, !(object.spec.?initContainers[?0].?name.orValue('') in ["callback-guard-firewall",
+      "callback-guard-gate"] && c.name == object.spec.?initContainers[?0].?name.orValue(''))) + object.spec.containers
   - name: images
     expression: object.spec.?initContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?containers.orValue([]).map(c,
       c.?image.orValue('')) + object.spec.?ephemeralContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?volumes.orValue([]).map(v,
@@ -34,20 +35,22 @@ spec:
       ? '''' : "remove the sysctls that Pod Security does not list as safe", object.metadata.?annotations.orValue({}).all(k,
       !k.startsWith(''container.apparmor.security.beta.'') || object.metadata.annotations[k].matches(''^(runtime/default|localhost/.*|)$''))
       ? '''' : "remove the unconfined AppArmor annotation", object.?spec.?securityContext.?runAsNonRoot.orValue(true) in [true]
-      ? '''' : "remove runAsNonRoot: false from the pod", object.?spec.?securityContext.?runAsUser.orValue(1) != 0 ? ''''
-      : "replace runAsUser: 0 by a user other than root", object.?spec.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
+      ? '''' : "remove runAsNonRoot: false from the pod, or deploy the guard with allow_root: true", object.?spec.?securityContext.?runAsUser.orValue(1)
+      != 0 ? '''' : "replace runAsUser: 0 by another user, or deploy the guard with allow_root: true", object.?spec.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
       in ["RuntimeDefault", "Localhost"] && object.?spec.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault")
       in ["RuntimeDefault", "Localhost"] ? '''' : "remove the Unconfined seccompProfile or appArmorProfile", object.?spec.?securityContext.?seLinuxOptions.?type.orValue("")
       in ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"] && object.?spec.?securityContext.?seLinuxOptions.?user.orValue("")
       in [""] && object.?spec.?securityContext.?seLinuxOptions.?role.orValue("") in [""] ? '''' : "remove the custom SELinux
       type, user or role", object.?spec.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false] ? '''' : "remove
-      hostProcess", object.?spec.?os.?name.orValue("linux") in ["linux"] ? '''' : "run on Linux: the firewall is nftables",
-      object.?spec.?containers.orValue([]).all(x, x.?name.orValue("") != "callback-guard-firewall") ? '''' : "rename the container
-      callback-guard-firewall", object.spec.?volumes.orValue([]).all(v, v.name != ''callback-guard'' || v.?configMap.?name.orValue('''')
-      == ''callback-guard'' && !has(v.configMap.items)) ? '''' : "the volume callback-guard is the guard''s ConfigMap, and
-      must not be altered", !(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({})) ? '''' : "remove
-      the label callback-guard/predates-the-guard: it is for pods that ran before the guard came", variables.images.map(i,
-      i.lowerAscii().find("^((\\[[^/]*\\]|(0x[0-9a-f]*|[0-9]+)(\\.(0x[0-9a-f]*|[0-9]+))+\\.?|metadata\\.google\\.internal\\.?)(:[0-9]*)?|((0x[0-9a-f]*|[0-9]+)|localhost\\.?):[0-9]*)/").replace(''/'',
+      hostProcess", object.?spec.?os.?name.orValue("linux") in ["linux"] ? '''' : "run on Linux, as the guard''s container
+      does", object.?spec.?containers.orValue([]).all(x, x.?name.orValue("") != "callback-guard-firewall") ? '''' : "rename
+      the container callback-guard-firewall", object.?spec.?containers.orValue([]).all(x, x.?name.orValue("") != "callback-guard-gate")
+      ? '''' : "rename the container callback-guard-gate", object.spec.?volumes.orValue([]).all(v, v.name != ''callback-guard''
+      || v.?configMap.?name.orValue('''') == ''callback-guard'' && !has(v.configMap.items)) ? '''' : "the volume callback-guard
+      is the guard''s ConfigMap, and must not be altered", !(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({}))
+      ? '''' : "remove the label callback-guard/predates-the-guard: it is for pods that ran before the guard came", object.?spec.?runtimeClassName.orValue("")
+      .matches("gvisor|runsc") == false ? '''' : "the firewall does not load under gVisor: remove runtimeClassName, or deploy
+      the guard with firewall: false", variables.images.map(i, i.lowerAscii().find("^((\\[[^/]*\\]|(0x[0-9a-f]*|[0-9]+)(\\.(0x[0-9a-f]*|[0-9]+))+\\.?|metadata\\.google\\.internal\\.?)(:[0-9]*)?|((0x[0-9a-f]*|[0-9]+)|localhost\\.?):[0-9]*)/").replace(''/'',
       '''')).all(r, r in [""] || r.matches("^(0|[1-9][0-9]{0,2})(\\.(0|[1-9][0-9]{0,2})){3}(:[0-9]*)?$") && [r.split('':'')[0].split(''.'').map(o,
       int(o))].all(o, o.max() < 256 && [((o[0] * 256 + o[1]) * 256 + o[2]) * 256 + o[3]].all(n, ![[0, 16777215], [167772160,
       184549375], [578215936, 578220031], [600310018, 600310018], [1681915904, 1686110207], [2130706432, 2147483647], [2702835712,
@@ -67,20 +70,20 @@ spec:
       && c.?lifecycle.?postStart.?tcpSocket.?host.orValue("") in [""] && c.?lifecycle.?preStop.?httpGet.?host.orValue("")
       in [""] && c.?lifecycle.?preStop.?tcpSocket.?host.orValue("") in [""]) ? '''' : "remove host from probes and lifecycle
       hooks: the kubelet would dial it from outside the firewall", variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1)
-      != 0) ? '''' : "replace runAsUser: 0 by a user other than root", variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault")
-      in ["RuntimeDefault", "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
-      "Localhost"]) ? '''' : "remove the Unconfined seccompProfile or appArmorProfile", variables.containers.all(c, c.?securityContext.?seLinuxOptions.?type.orValue("")
-      in ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"] && c.?securityContext.?seLinuxOptions.?user.orValue("")
-      in [""] && c.?securityContext.?seLinuxOptions.?role.orValue("") in [""]) ? '''' : "remove the custom SELinux type, user
-      or role", variables.containers.all(c, c.?securityContext.?windowsOptions.?hostProcess.orValue(false) in [false]) ? ''''
-      : "remove hostProcess", variables.containers.all(c, c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains(''netpolicy'')
+      != 0) ? '''' : "replace runAsUser: 0 by another user, or deploy the guard with allow_root: true", variables.containers.all(c,
+      c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault")
+      in ["RuntimeDefault", "Localhost"]) ? '''' : "remove the Unconfined seccompProfile or appArmorProfile", variables.containers.all(c,
+      c.?securityContext.?seLinuxOptions.?type.orValue("") in ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"]
+      && c.?securityContext.?seLinuxOptions.?user.orValue("") in [""] && c.?securityContext.?seLinuxOptions.?role.orValue("")
+      in [""]) ? '''' : "remove the custom SELinux type, user or role", variables.containers.all(c, c.?securityContext.?windowsOptions.?hostProcess.orValue(false)
+      in [false]) ? '''' : "remove hostProcess", variables.containers.all(c, c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains(''netpolicy'')
       || m.name == ''callback-guard'' && m.mountPath == ''/etc/netpolicy'' && !has(m.subPath) && !has(m.subPathExpr) || !m.mountPath.matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)"))
       && c.?terminationMessagePath.orValue("") .matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)") == false
       && c.?volumeDevices.orValue([]).all(x, x.?devicePath.orValue("") .matches("(^(\\.?/)*etc/(\\.?/)*|(^|/)\\.\\./(.*/)?)netpolicy(/|$)")
       == false)) ? '''' : "mount nothing at or under /etc/netpolicy: the guard''s policy is there"].filter(reason, reason
       != '''').join(''; '')'
   validations:
-  - expression: variables.refusals == '' && object.spec.?initContainers[?0].?name.orValue('') == 'callback-guard-firewall'
+  - expression: variables.refusals == '' && object.spec.?initContainers[?0].?name.orValue('') in ["callback-guard-firewall"]
     message: 'the first init container must be callback-guard-firewall, and no webhook may put another before it: pass the
       manifest through `netpolicy inject`, or use EgressGuard.protect()'
     messageExpression: variables.refusals
@@ -90,16 +93,20 @@ spec:
     messageExpression: '''callback-guard-firewall must run the image of the guard, or one that it has kept, and has '' + object.spec.initContainers[0].image
       + ''. If a webhook made that of it, set the image of the guard to it. Otherwise pass the manifest through `netpolicy
       inject`, or use EgressGuard.protect()'''
-  - expression: object.spec.initContainers[0].?command.orValue([]) == ["/bin/sh", "-c", "/usr/sbin/nft -f /etc/netpolicy/firewall.nft
-      && sha256sum < /etc/netpolicy/firewall.nft > /dev/termination-log"] && !has(object.spec.initContainers[0].args) && !has(object.spec.initContainers[0].envFrom)
-      && !has(object.spec.initContainers[0].lifecycle) && !has(object.spec.initContainers[0].ports) && !has(object.spec.initContainers[0].restartPolicy)
-      && !has(object.spec.initContainers[0].volumeDevices) && object.spec.initContainers[0].terminationMessagePath == '/dev/termination-log'
-      && object.spec.initContainers[0].?securityContext.?capabilities.?add.orValue([]) == ['NET_ADMIN'] && !object.spec.initContainers[0].securityContext.?privileged.orValue(false)
-      && !has(object.spec.initContainers[0].securityContext.appArmorProfile) && !has(object.spec.initContainers[0].securityContext.procMount)
-      && !has(object.spec.initContainers[0].securityContext.seLinuxOptions) && object.spec.initContainers[0].securityContext.?seccompProfile.?type.orValue('')
-      == 'RuntimeDefault'
+  - expression: object.spec.?initContainers[?0].?name.orValue('') != 'callback-guard-firewall' || object.spec.initContainers[0].?command.orValue([])
+      == ["/bin/sh", "-c", "/usr/sbin/nft -f /etc/netpolicy/firewall.nft && sha256sum < /etc/netpolicy/firewall.nft > /dev/termination-log"]
+      && !has(object.spec.initContainers[0].args) && !has(object.spec.initContainers[0].envFrom) && !has(object.spec.initContainers[0].lifecycle)
+      && !has(object.spec.initContainers[0].ports) && !has(object.spec.initContainers[0].restartPolicy) && !has(object.spec.initContainers[0].volumeDevices)
+      && object.spec.initContainers[0].terminationMessagePath == '/dev/termination-log' && object.spec.initContainers[0].?securityContext.?capabilities.?add.orValue([])
+      == ["NET_ADMIN"] && !object.spec.initContainers[0].securityContext.?privileged.orValue(false) && !has(object.spec.initContainers[0].securityContext.appArmorProfile)
+      && !has(object.spec.initContainers[0].securityContext.procMount) && !has(object.spec.initContainers[0].securityContext.seLinuxOptions)
+      && object.spec.initContainers[0].securityContext.?seccompProfile.?type.orValue('') == 'RuntimeDefault'
     message: callback-guard-firewall must not be altered in its command, securityContext or terminationMessagePath, nor given
       args, envFrom, lifecycle, ports, restartPolicy, volumeDevices. If a webhook does that, have it pass over this container
+  - expression: object.spec.?initContainers[?0].?name.orValue('') != 'callback-guard-firewall' || object.spec.dnsPolicy ==
+      'None' && object.spec.dnsConfig.nameservers == ["34.118.224.53", "fd00:96::53"] && !has(object.spec.dnsConfig.searches)
+    message: 'set dnsPolicy: None and dnsConfig.nameservers: [34.118.224.53, fd00:96::53], with no searches, or pass the manifest
+      through `netpolicy inject`, or use EgressGuard.protect()'
   - expression: size(object.spec.initContainers[0].?env.orValue([]).filter(e, !e.name.matches("^((NETPOLICY|KUBERNETES|AWS|AZURE|GOOGLE|GCE|CLOUDSDK|OTEL|DD|NEW_RELIC|ELASTIC_APM|VAULT)_[A-Z0-9_]+|(HTTPS?|FTP|ALL|NO)_PROXY|(https?|ftp|all|no)_proxy|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS|GIT_SSL_CAINFO|PIP_CERT|TZ|JAVA_TOOL_OPTIONS|NODE_OPTIONS|PYTHONPATH|(POD|NODE|CLUSTER)_(NAME|NAMESPACE|IP))$")).map(e,
       e.name)) == 0
     message: 'callback-guard-firewall must not be altered: these variables could change what it runs. If a webhook does that,
@@ -117,14 +124,11 @@ spec:
       !(m.name == ''callback-guard'' && m.mountPath == ''/etc/netpolicy'' && !has(m.subPath) && !has(m.subPathExpr) || m.mountPath.matches("^/((var/)?run/secrets|opt|mnt|etc/(ssl/certs|pki|localtime|timezone)|usr/(local/)?share/(ca-certificates|zoneinfo)|(etc/)?([a-z0-9]+-)*(ca|certs?|certificates|tls|trust)(-[a-z0-9]+)*)(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*/?$")
       && object.spec.?volumes.orValue([]).exists(v, v.name == m.name && (has(v.projected) || has(v.configMap) || has(v.secret)
       || has(v.downwardAPI))))).map(m, m.mountPath).join('', '') + ''. If a webhook does that, have it pass over this container'''
-  - expression: object.spec.dnsPolicy == 'None' && object.spec.dnsConfig.nameservers == ["34.118.224.53", "fd00:96::53"] &&
-      !has(object.spec.dnsConfig.searches)
-    message: 'set dnsPolicy: None and dnsConfig.nameservers: [34.118.224.53, fd00:96::53], with no searches, or pass the manifest
-      through `netpolicy inject`, or use EgressGuard.protect()'
   - expression: variables.containers.all(c, !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
     message: 'set allowPrivilegeEscalation: false on every container, or pass the manifest through `netpolicy inject`, or
       use EgressGuard.protect()'
-  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]))
+  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]) || ["ALL"].all(each,
+      each in c.?securityContext.?capabilities.?drop.orValue([])))
     message: 'set capabilities.drop: [ALL] on every container, or pass the manifest through `netpolicy inject`, or use EgressGuard.protect()'
   - expression: variables.containers.all(c, c.?securityContext.?runAsNonRoot.orValue(object.spec.?securityContext.?runAsNonRoot.orValue(false)))
     message: 'set runAsNonRoot: true on the pod or on every container, or pass the manifest through `netpolicy inject`, or
@@ -182,7 +186,15 @@ spec:
   variables:
   - name: containers
     expression: object.spec.?ephemeralContainers.orValue([]).filter(c, !oldObject.spec.?ephemeralContainers.orValue([]).exists(old,
-      old.name == c.name))
+      old.name == c.name) && !(c.name.startsWith('callback-guard-reader-') && object.spec.?initContainers[?0].?name.orValue('')
+      == 'callback-guard-firewall' && c.image == object.spec.initContainers[0].image && c.?command.orValue([]) == ["python3",
+      "-I", "-S", "/etc/netpolicy/log_firewall.py"] && !has(c.args) && !has(c.env) && !has(c.envFrom) && !has(c.targetContainerName)
+      && !has(c.volumeDevices) && !has(c.workingDir) && c.terminationMessagePath == '/dev/termination-log' && c.?volumeMounts.orValue([]).all(m,
+      m.name == 'callback-guard' && m.mountPath == '/etc/netpolicy' && !has(m.subPath) && !has(m.subPathExpr) && !has(m.mountPropagation))
+      && c.?securityContext.?capabilities.?add.orValue([]) == ['NET_ADMIN'] && c.securityContext.capabilities.?drop.orValue([])
+      == ['ALL'] && !c.securityContext.?privileged.orValue(false) && !has(c.securityContext.appArmorProfile) && !has(c.securityContext.procMount)
+      && !has(c.securityContext.seLinuxOptions) && !has(c.securityContext.windowsOptions) && c.securityContext.?seccompProfile.?type.orValue('')
+      == 'RuntimeDefault'))
   - name: earlier
     expression: oldObject.spec.?initContainers.orValue([]).map(c, c.?image.orValue('')) + oldObject.spec.?containers.orValue([]).map(c,
       c.?image.orValue('')) + oldObject.spec.?ephemeralContainers.orValue([]).map(c, c.?image.orValue('')) + oldObject.spec.?volumes.orValue([]).map(v,
@@ -192,13 +204,14 @@ spec:
       c.?image.orValue('')) + object.spec.?ephemeralContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?volumes.orValue([]).map(v,
       v.?image.?reference.orValue(''))).filter(i, !(i in variables.earlier))
   validations:
-  - expression: '!(object.spec.?initContainers[?0].?name.orValue('''') == ''callback-guard-firewall'') || object.spec.initContainers[0].image
-      == oldObject.spec.initContainers[0].image'
-    message: 'the image of callback-guard-firewall cannot change in a running pod: replace the pod'
-  - expression: variables.containers.size() == 0 || oldObject.?status.?initContainerStatuses.orValue([]).exists(s, s.name
-      == 'callback-guard-firewall' && s.?state.?terminated.?exitCode.orValue(1) == 0)
-    message: 'an ephemeral container would run without the rules: wait until callback-guard-firewall has finished, or replace
-      the pod if it is older than the guard'
+  - expression: '!(object.spec.?initContainers[?0].?name.orValue('''') in ["callback-guard-firewall", "callback-guard-gate"])
+      || object.spec.initContainers[0].image == oldObject.spec.initContainers[0].image'
+    message: 'the image of the guard''s container cannot change in a running pod: replace the pod'
+  - expression: variables.containers.size() == 0 || object.spec.?initContainers[?0].?name.orValue('') in ["callback-guard-firewall",
+      "callback-guard-gate"] && oldObject.?status.?initContainerStatuses.orValue([]).exists(s, s.name == object.spec.?initContainers[?0].?name.orValue('')
+      && s.?state.?terminated.?exitCode.orValue(1) == 0)
+    message: 'an ephemeral container would run unguarded: wait until the guard''s container has finished, or replace the pod
+      if it is older than the guard'
   - expression: variables.images.map(i, i.lowerAscii().find("^((\\[[^/]*\\]|(0x[0-9a-f]*|[0-9]+)(\\.(0x[0-9a-f]*|[0-9]+))+\\.?|metadata\\.google\\.internal\\.?)(:[0-9]*)?|((0x[0-9a-f]*|[0-9]+)|localhost\\.?):[0-9]*)/").replace('/',
       '')).all(r, r in [""] || r.matches("^(0|[1-9][0-9]{0,2})(\\.(0|[1-9][0-9]{0,2})){3}(:[0-9]*)?$") && [r.split(':')[0].split('.').map(o,
       int(o))].all(o, o.max() < 256 && [((o[0] * 256 + o[1]) * 256 + o[2]) * 256 + o[3]].all(n, ![[0, 16777215], [167772160,
@@ -226,7 +239,7 @@ spec:
       in [""])
     message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
   - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0)
-    message: 'replace runAsUser: 0 by a user other than root'
+    message: 'replace runAsUser: 0 by another user, or deploy the guard with allow_root: true'
   - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
       "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"])
     message: remove the Unconfined seccompProfile or appArmorProfile
@@ -244,7 +257,8 @@ spec:
     message: 'mount nothing at or under /etc/netpolicy: the guard''s policy is there'
   - expression: variables.containers.all(c, !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
     message: 'set allowPrivilegeEscalation: false on every container'
-  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]))
+  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]) || ["ALL"].all(each,
+      each in c.?securityContext.?capabilities.?drop.orValue([])))
     message: 'set capabilities.drop: [ALL] on every container'
   - expression: variables.containers.all(c, c.?securityContext.?runAsNonRoot.orValue(object.spec.?securityContext.?runAsNonRoot.orValue(false)))
     message: 'set runAsNonRoot: true on the pod or on every container'
@@ -252,8 +266,8 @@ spec:
       in ["RuntimeDefault", "Localhost"])
     message: 'set seccompProfile.type: RuntimeDefault on the pod or on every container'
   - expression: '!(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({})) || ''callback-guard/predates-the-guard''
-      in oldObject.metadata.?labels.orValue({}) || !(object.spec.?initContainers[?0].?name.orValue('''') == ''callback-guard-firewall'')
-      && authorizer.group(''admissionregistration.k8s.io'').resource(''validatingadmissionpolicybindings'').check(''delete'').allowed()'
+      in oldObject.metadata.?labels.orValue({}) || !(object.spec.?initContainers[?0].?name.orValue('''') in ["callback-guard-firewall",
+      "callback-guard-gate"]) && authorizer.group(''admissionregistration.k8s.io'').resource(''validatingadmissionpolicybindings'').check(''delete'').allowed()'
     message: 'remove the label callback-guard/predates-the-guard: it is for pods that ran before the guard came'
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -313,17 +327,37 @@ spec:
       - pods/binding
       operations:
       - CREATE
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - pods/exec
+      operations:
+      - CONNECT
+    - apiGroups:
+      - ''
+      apiVersions:
+      - v1
+      resources:
+      - pods/attach
+      operations:
+      - CONNECT
   variables:
   - name: name
-    expression: 'request.kind.kind == ''Binding'' ? '''' : object == null ? oldObject.metadata.name : object.metadata.?name.orValue('''')'
+    expression: 'request.kind.kind == ''Binding'' || request.operation == ''CONNECT'' ? '''' : object == null ? oldObject.metadata.name
+      : object.metadata.?name.orValue('''')'
   validations:
   - expression: '!(variables.name in ["callback-guard", "callback-guard-no-egress"]) || authorizer.group(''admissionregistration.k8s.io'').resource(''validatingadmissionpolicybindings'').check(''delete'').allowed()'
     message: 'this object belongs to the guard: change the policy and run pulumi up'
-  - expression: variables.name == 'callback-guard' || object == null || dyn(object).?spec.?egress.orValue([]).size() == 0
+  - expression: variables.name in ["callback-guard", "callback-guard-no-egress"] || object == null || dyn(object).?spec.?egress.orValue([]).size()
+      == 0
     message: 'NetworkPolicies add up, so an egress rule here would widen the guard: remove it, and list the destination under
       exceptions in the guard''s policy'
   - expression: '!(request.kind.kind == ''Binding'') || !(''callback-guard/predates-the-guard'' in object.metadata.?labels.orValue({}))'
     message: 'remove the label callback-guard/predates-the-guard: it is for pods that ran before the guard came'
+  - expression: '!(request.operation == ''CONNECT'') || !dyn(object).?container.orValue('''').startsWith(''callback-guard-reader-'')'
+    message: 'this container can change the firewall, so nobody may enter it: read its log'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -416,8 +450,9 @@ spec:
       - UPDATE
   variables:
   - name: containers
-    expression: (object.spec.?initContainers.orValue([]).filter(c, c.name != 'callback-guard-firewall') + object.spec.containers).map(c,
-      dyn(c)) + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))
+    expression: (object.spec.?initContainers.orValue([]).filter(c, !(object.spec.?initContainers[?0].?name.orValue('') in
+      ["callback-guard-firewall", "callback-guard-gate"] && c.name == object.spec.?initContainers[?0].?name.orValue('')))
+      + object.spec.containers).map(c, dyn(c)) + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))
   validations:
   - expression: object.spec.?initContainers.orValue([]).filter(c, c.name == 'callback-guard-firewall').all(c, c.?command.orValue([])
       == ["/bin/sh", "-c", "/usr/sbin/nft -f /etc/netpolicy/firewall.nft && sha256sum < /etc/netpolicy/firewall.nft > /dev/termination-log"]
@@ -442,9 +477,9 @@ spec:
   - expression: object.metadata.?annotations.orValue({}).all(k, !k.startsWith('container.apparmor.security.beta.') || object.metadata.annotations[k].matches('^(runtime/default|localhost/.*|)$'))
     message: remove the unconfined AppArmor annotation
   - expression: object.?spec.?securityContext.?runAsNonRoot.orValue(true) in [true]
-    message: 'remove runAsNonRoot: false from the pod'
+    message: 'remove runAsNonRoot: false from the pod, or deploy the guard with allow_root: true'
   - expression: object.?spec.?securityContext.?runAsUser.orValue(1) != 0
-    message: 'replace runAsUser: 0 by a user other than root'
+    message: 'replace runAsUser: 0 by another user, or deploy the guard with allow_root: true'
   - expression: object.?spec.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"]
       && object.?spec.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"]
     message: remove the Unconfined seccompProfile or appArmorProfile
@@ -471,7 +506,7 @@ spec:
       in [""])
     message: 'remove host from probes and lifecycle hooks: the kubelet would dial it from outside the firewall'
   - expression: variables.containers.all(c, c.?securityContext.?runAsUser.orValue(1) != 0)
-    message: 'replace runAsUser: 0 by a user other than root'
+    message: 'replace runAsUser: 0 by another user, or deploy the guard with allow_root: true'
   - expression: variables.containers.all(c, c.?securityContext.?seccompProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault",
       "Localhost"] && c.?securityContext.?appArmorProfile.?type.orValue("RuntimeDefault") in ["RuntimeDefault", "Localhost"])
     message: remove the Unconfined seccompProfile or appArmorProfile
@@ -483,7 +518,8 @@ spec:
     message: remove hostProcess
   - expression: variables.containers.all(c, !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
     message: 'set allowPrivilegeEscalation: false on every container'
-  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]))
+  - expression: variables.containers.all(c, 'ALL' in c.?securityContext.?capabilities.?drop.orValue([]) || ["ALL"].all(each,
+      each in c.?securityContext.?capabilities.?drop.orValue([])))
     message: 'set capabilities.drop: [ALL] on every container'
   - expression: variables.containers.all(c, c.?securityContext.?runAsNonRoot.orValue(object.spec.?securityContext.?runAsNonRoot.orValue(false)))
     message: 'set runAsNonRoot: true on the pod or on every container'

@@ -4,7 +4,9 @@ import re
 from dataclasses import replace
 from ipaddress import ip_address, ip_network
 
-from netpolicy.cluster.api import Cluster
+from netpolicy.advice.directory import Directory, Member, Service
+from netpolicy.advice.flow import EPHEMERAL_PORTS, Denial, Flow
+from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.core import ports
 from netpolicy.core.category import Category
@@ -15,11 +17,9 @@ from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import collapse, contains
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import Manifest, servers_namespace
-from netpolicy.survey.directory import Directory, Member, Service
-from netpolicy.survey.report import Denial
-from netpolicy.survey.sockets import EPHEMERAL_PORTS, Flow
+from netpolicy.render.pod.modes import mode_of
 
-_INSTEAD = {
+INSTEAD = {
     Category.CONTROL_PLANE: "The API server stays closed. Move what needs it to another namespace; "
     "for the pod's own facts and identity use the downward API and a projected token.",
     Category.METADATA: "Metadata stays closed. Get cloud credentials with a projected service account token "
@@ -38,7 +38,7 @@ _USUAL_POD_RANGE = {4: 16, 6: 56}  # prefix lengths. A cluster tells the ranges 
 class Judge:
     def __init__(self, cluster: Cluster, guard: Guard, cluster_domain: str) -> None:
         self._cluster, self._guard, self._domain = cluster, guard, cluster_domain
-        self._policy, self._directory = guard.policy, Directory(cluster)
+        self._policy, self._directory = guard.policy, Directory(cluster, guard.options.namespace)
 
     def is_public_https(self, flow: Flow) -> bool:
         return (flow.protocol, flow.port) == ("TCP", ports.HTTPS) and not self._policy.denial(flow.address)
@@ -49,9 +49,9 @@ class Judge:
         if service and service.namespace == servers_namespace(self._guard.options.namespace):
             return None
         if rule := self._policy.never_opened(flow.address):
-            advice = _INSTEAD.get(rule.category, "These addresses stay closed. Put a Service in front of it.")
+            advice = INSTEAD.get(rule.category, "These addresses stay closed. Put a Service in front of it.")
             return Denial(f"{f'Service {service}' if service else rule.category} ({flow})", advice)
-        if self._has_fixed_opening(flow, service):
+        if self._has_fixed_opening(flow, service) or (flow.address.is_loopback and self._is_open_inside(flow)):
             return None
         if self.is_public_https(flow) and not service:
             partners = self._policy.partner_set.open_ranges
@@ -62,13 +62,22 @@ class Judge:
             entry = {"service": str(service), "port": flow.port}
             denial: Denial | None = Denial(f"Service {service} ({flow.protocol} {flow.port})", exceptions=[entry])
             if not service.spec.get("selector"):
-                advice = "It selects no pods. Dial its endpoint's own name and port instead, and survey again."
+                advice = "It selects no pods. Dial its endpoint's own name and port instead."
                 denial = Denial(f"Service {service} ({flow.protocol} {flow.port})", advice)
         else:
             denial = _to_loopback(flow) if flow.address.is_loopback else self._to_other(flow)
         if denial and (reason := self._why_no_exception(flow, denial.exceptions)):
             return Denial(denial.destination, reason)
         return denial
+
+    def denial_of_name(self, host: str) -> Denial | None:
+        """None unless it is a name by which a pod would find a Service."""
+        name, namespace, kind, *_ = [*host.split("."), "", ""]
+        service = f"{namespace or self._guard.options.namespace}/{name}"
+        if kind not in ("", "svc") or service not in self._directory.services:
+            return None
+        reason = self._objection_to([{"service": service}])
+        return Denial(f"Service {service}", reason, [] if reason else [{"service": service}])
 
     def _has_fixed_opening(self, flow: Flow, service: Service | None) -> bool:
         """A NetworkPolicy never sees a Service's address, so an opening for one has to name its pods."""
@@ -78,6 +87,11 @@ class Judge:
         for peer, found in self._guard.found_services:
             opened |= {(address, each.port) for address in found.addresses for each in found.ports_for(peer)}
         return flow.protocol == "TCP" and (flow.address, flow.port) in opened
+
+    def _is_open_inside(self, flow: Flow) -> bool:
+        ranges = (peer.ports for peer in self._policy.localhost_exceptions if flow.address in _LOCALHOST)
+        in_a_range = flow.protocol == "TCP" and any(flow.port in each for each in ranges)
+        return in_a_range or not mode_of(self._guard).has_firewalls
 
     def _opened_names(self, flow: Flow) -> set[str]:
         """The hosts of the exceptions whose ranges hold this flow."""
@@ -99,17 +113,19 @@ class Judge:
             return None if named else self._to_headless(headless[0], flow)
         if opened:
             return None
+        if members and self._guard.found.socket_balancing:  # under which the firewall sees a Service as its pod
+            return Denial(f"Service {members[0].service} ({flow})", exceptions=[{"service": str(members[0].service)}])
         if node:
             advice = "Nodes come and go. Dial a Service instead; internalTrafficPolicy: Local keeps it on the node."
             return Denial(f"node {node} ({flow})", advice)
         if pod := directory.pod_at.get(flow.address):
             instead = f"Service {members[0].service}" if members else "a Service (from the pod itself, localhost)"
-            advice = f"A pod's address changes. Dial {instead} instead, and survey again."
+            advice = f"A pod's address changes. Dial {instead} instead."
             return Denial(f"pod {pod['namespace']}/{pod['name']} ({flow})", advice)
         if contains(directory.pod_ranges, flow.address):
-            return Denial(f"a pod that is gone ({flow})", "Survey again, to learn its Service.")
+            return Denial(f"a pod that is gone ({flow})", "A pod's address changes. Dial its Service instead.")
         if service := directory.service_behind.get(flow.address):
-            advice = f"Dial {service.name}.{service.namespace} instead, and survey again."
+            advice = f"Dial {service.name}.{service.namespace} instead."
             return Denial(f"the external address of Service {service} ({flow})", advice)
         advice = (
             "Replace host with the name that the client asks for. "
@@ -141,22 +157,31 @@ class Judge:
         return next(filter(self._policy.table.covers, wider), seen)
 
     def _why_no_exception(self, flow: Flow, entries: list[Manifest]) -> str:
-        """Why no exception can open the flow. The entries get the checks that `pulumi up` would give them."""
-        if flow.port == ports.DNS or flow.protocol == "UDP":
+        """Empty if these entries open it."""
+        if flow.port == ports.DNS or flow.protocol != "TCP":
             return _DNS if flow.port == ports.DNS else _UDP
         if flow.port == ports.HTTPS:
             return _HTTPS
+        return self._objection_to(entries)
+
+    def _objection_to(self, entries: list[Manifest]) -> str:
+        """They get the checks that `pulumi up` would give them, as far as our rights allow."""
         try:
             trial = Policy.parse({"exceptions": [entry | {"reason": "a trial"} for entry in entries]})
             with_dependencies(replace(self._guard, intent=trial), self._cluster)
         except PolicyError as error:
             return str(error).partition(": ")[2]
+        except ClusterError as error:
+            if not error.is_for_want_of_rights:
+                raise
         return ""
 
 
 def _to_loopback(flow: Flow) -> Denial:
-    advice = "If this port is chosen at random, give it a fixed one first." if flow.port in EPHEMERAL_PORTS else ""
-    return Denial(f"the pod itself ({flow})", advice, [_by_address(flow)])
+    if flow.protocol == "TCP" and flow.port in EPHEMERAL_PORTS and flow.address in _LOCALHOST:
+        every_port = {"host": "localhost", "address": str(_LOCALHOST[0]), "port": "1024-65535"}
+        return Denial("the pod itself, on a port chosen at random", exceptions=[every_port])
+    return Denial(f"the pod itself ({flow})", exceptions=[_by_address(flow)])
 
 
 def _by_address(flow: Flow) -> Manifest:

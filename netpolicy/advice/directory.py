@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from http import HTTPStatus
 from ipaddress import ip_address, ip_network
 
-from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.workloads import has_ended
 from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import collapse
@@ -39,27 +40,36 @@ class Member:
 
 
 class Directory:
-    """Each kind is read when it is first needed."""
+    """Each kind is read when it is first needed. Whoever may not list it everywhere gets `namespace` alone."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, namespace: str) -> None:
+        self._cluster, self._namespace = cluster, namespace
+
+    def _list(self, kind: str) -> list[Manifest]:
+        for namespace in (None, self._namespace):
+            try:
+                return list(self._cluster.list(kind, namespace))
+            except ClusterError as error:
+                if error.status != HTTPStatus.FORBIDDEN:
+                    raise
+        return []
 
     @cached_property
     def service_at(self) -> dict[Address, Service]:
-        listed = ((ip, service) for service in self._services.values() for ip in service.spec.get("clusterIPs", ()))
+        listed = ((ip, service) for service in self.services.values() for ip in service.spec.get("clusterIPs", ()))
         return {ip_address(ip): service for ip, service in listed if ip != "None"}
 
     @cached_property
     def service_behind(self) -> dict[Address, Service]:
         """By the address of its load balancer."""
-        return {ip_address(ip): service for service in self._services.values() for ip in service.external}
+        return {ip_address(ip): service for service in self.services.values() for ip in service.external}
 
     @cached_property
     def members(self) -> list[Member]:
         return [
             Member(service, ip_address(address), endpoint.get("hostname", ""), _ports(part))
-            for part in self._cluster.list("EndpointSlice")
-            if part["addressType"] != "FQDN" and (service := self._services.get(_service_of(part)))
+            for part in self._list("EndpointSlice")
+            if part["addressType"] != "FQDN" and (service := self.services.get(_service_of(part)))
             for endpoint in part.get("endpoints") or ()
             for address in endpoint["addresses"]
         ]
@@ -69,7 +79,7 @@ class Directory:
         """The metadata alone."""
         return {
             ip_address(entry["ip"]): pod["metadata"]
-            for pod in self._cluster.list("Pod")
+            for pod in self._list("Pod")
             if not pod["spec"].get("hostNetwork") and not has_ended(pod)
             for entry in pod["status"].get("podIPs", ())
         }
@@ -89,11 +99,11 @@ class Directory:
 
     @cached_property
     def _nodes(self) -> list[Manifest]:
-        return list(self._cluster.list("Node"))
+        return self._list("Node")
 
     @cached_property
-    def _services(self) -> dict[str, Service]:
-        return {str(service): service for service in map(_service, self._cluster.list("Service"))}
+    def services(self) -> dict[str, Service]:
+        return {str(service): service for service in map(_service, self._list("Service"))}
 
 
 def _service(found: Manifest) -> Service:
