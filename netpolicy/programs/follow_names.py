@@ -5,7 +5,9 @@ forwards. So it never asks for these names. This program does, every two seconds
 lie in each name's ranges. No query from a pod ever reaches the cluster's DNS.
 
 This file's text goes into the resolver's config, and is run there by a Python that has only the standard library and
-dnspython. Its arguments are the file of names, and then Unbound's command line.
+dnspython. Its arguments are the file of names, and then Unbound's command line:
+
+    python3 follow_names.py followed.json unbound -c unbound.conf
 """
 
 import json

@@ -14,27 +14,28 @@ import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 _SILENT_SECONDS = 1.3  # outlasts a SYN's first retransmission
 _REFUSALS = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.EACCES, errno.EPERM)  # a reset comes after a handshake
 
 
-def obstacle(service: str, open_port: int, closed_port: int) -> str:
-    """Empty once the policy has been seen at work."""
+def obstacle(service: str, open_port: int, closed_port: int, patience: float) -> str:
+    """Empty once the policy has been seen at work. `patience` is for the open port, in seconds."""
     try:
-        if replica := _replica_at(service, open_port):
+        if replica := _replica_at(service, open_port, patience):
             if not _is_denied(replica, closed_port):
                 return "the NetworkPolicy is not enforced: a port that it closes has answered. Check the CNI"
-            if _replica_at(replica, open_port) == replica:
+            if _replica_at(replica, open_port, patience) == replica:
                 return ""
     except OSError:
         pass
     return f"the gateway at {service} does not answer, so the NetworkPolicy cannot be tried"
 
 
-def _replica_at(address: str, port: int) -> str:
-    with socket.create_connection((address, port), 1) as connection:
+def _replica_at(address: str, port: int, patience: float) -> str:
+    with socket.create_connection((address, port), patience) as connection:
         connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
         return connection.makefile().read().partition("replica=")[2]
 
@@ -56,10 +57,14 @@ def _is_in_force(folder: Path) -> bool:
 def main(folder: Path) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     text, told = (folder / "gate.json").read_bytes(), ""
-    settings = json.loads(text)
+    settings, started = json.loads(text), time.monotonic()
+    open_port, closed_port = settings["ports"]
     while _is_in_force(folder):
+        patience = 0.2 if time.monotonic() - started < 3 else 2  # a CNI drops a pod's first packets
         with ThreadPoolExecutor() as threads:
-            found = threads.map(lambda service: obstacle(service, *settings["ports"]), settings["gateway"])
+            found = threads.map(
+                partial(obstacle, open_port=open_port, closed_port=closed_port, patience=patience), settings["gateway"]
+            )
         if not (why := max(found)):
             break
         if why != told:

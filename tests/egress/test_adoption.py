@@ -1,4 +1,4 @@
-"""A running Helm release comes under the guard by the README, gets a new image, and leaves. No request fails."""
+"""A running Helm release comes under the guard by the manual, gets a new image, and leaves. No request fails."""
 
 import json
 
@@ -30,8 +30,8 @@ KNOBS = {
 }
 
 
-def readme(*start):
-    return manual.readme_commands(*start, namespace=NAMESPACE, image=images.GUARD)
+def shown(*start):
+    return manual.commands("docs/cluster.md#deploy", *start, namespace=NAMESPACE, image=images.GUARD)
 
 
 def helm(verb):
@@ -46,7 +46,7 @@ def firewalls():
 
 
 def restart(until_all_have):
-    [command] = readme("kubectl", "rollout", "restart")
+    [command] = shown("kubectl", "rollout", "restart")
     kubectl(*command)
     for workload in ("deployment/front", "statefulset/worker"):
         kubectl("rollout", "status", "-n", NAMESPACE, workload, "--timeout=240s")
@@ -71,9 +71,9 @@ def redis(node):
 
 
 def survey_and_deploy(world, stack, verify):
-    for command in readme("pulumi", "config"):
+    for command in shown("pulumi", "config"):
         stack.pulumi(*command)
-    [command] = readme(".venv/bin/netpolicy", "survey")
+    [command] = shown(".venv/bin/netpolicy", "survey")
     survey = json.loads(netpolicy(*command, "--seconds=3", "--json").stdout)
     assert survey["refused"] == {}
     assert {entry.get("service") or entry["host"] for entry in survey["exceptions"]} == {f"{CACHE}/redis", "localhost"}

@@ -1,4 +1,4 @@
-"""Any one layer may fail: the decoys count nothing, and `verify` names the layer. docs/verification.md has the matrix.
+"""Any one layer may fail: the decoys count nothing, and `verify` names the layer.
 
 Each attack goes both through the agent and around its client, so the client is never what saves the others.
 """

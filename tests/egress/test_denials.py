@@ -15,7 +15,7 @@ from netpolicy.cluster.deployed import read_deployed
 from netpolicy.core import ports
 from netpolicy.render.pod.reader import READER_PREFIX
 from netpolicy.verify.gateway import proxy_header
-from tests.lab import pods
+from tests.lab import manual, pods
 from tests.lab.command import netpolicy
 from tests.lab.example_agent import ask_agent
 from tests.lab.node import STATE, apply, get, kubectl
@@ -87,9 +87,9 @@ def test_nobody_may_enter_the_reader(executor):
 
 
 def test_a_team_sees_its_own_denials_with_the_roles_and_can_change_nothing(world, executor, tmp_path):
-    role, team = "callback-guard.agents.denials", "--as=team"
-    for namespace in ("agents", "agents-guard"):
-        kubectl("create", "rolebinding", "team", "-n", namespace, f"--role={role}", "--user=team")
+    team = "--as=system:serviceaccount:default:team"
+    for command in manual.commands("docs/operations.md#for-a-team", "kubectl"):
+        kubectl(*command)
     config = json.loads((STATE / "kubeconfig").read_text())
     kubectl("create", "serviceaccount", "team", "-n", "default")
     config["users"][0]["user"] = {"token": kubectl("create", "token", "team", "-n", "default").strip()}

@@ -1,4 +1,4 @@
-"""The README's platform path, in a namespace that people already live in. No request and no stream fails.
+"""The manual's platform path, in a namespace that people already live in. No request and no stream fails.
 
 It has a LimitRange, a quota that its pods fill, Pod Security `restricted`, and a pod that its own policy shuts in.
 The tests run in order, each on what the one before has left.
@@ -38,8 +38,8 @@ SERVING = {
 WORKLOADS = {"agent": (2, SERVING), "caller": (1, SLEEP), "shut-in": (1, SLEEP), "idle": (4, SLEEP)}
 
 
-def readme(*start):
-    return manual.readme_commands(*start, namespace=NAMESPACE, image=images.GUARD)
+def shown(*start):
+    return manual.commands("docs/cluster.md#deploy", *start, namespace=NAMESPACE, image=images.GUARD)
 
 
 def deployment(name, replicas, more):
@@ -71,13 +71,13 @@ def settled(guarded):
 
 
 def restart(guarded):
-    [command] = readme("kubectl", "rollout", "restart")
+    [command] = shown("kubectl", "rollout", "restart")
     kubectl(*command)
     settled(guarded)
 
 
 def survey():
-    [command] = readme(".venv/bin/netpolicy", "survey")
+    [command] = shown(".venv/bin/netpolicy", "survey")
     return json.loads(netpolicy(*command, "--seconds=0", "--json").stdout)["refused"]
 
 
@@ -98,7 +98,7 @@ def stack(node):
     apply(manifest("Service", "agent", NAMESPACE, spec=service))
     settled(guarded=False)
     stack = Stack(NAMESPACE)
-    for command in readme("pulumi", "config"):
+    for command in shown("pulumi", "config"):
         stack.pulumi(*command)
     yield stack
     kubectl("delete", "namespace", NAMESPACE, SERVERS, "--wait=false", "--ignore-not-found")

@@ -104,7 +104,7 @@ def survey(node, tmp_path_factory):
             kubectl("create", "namespace", namespace)
             eventually(lambda name=namespace: get("serviceaccounts", "-n", name)["items"])
         apply({"apiVersion": "v1", "kind": "List", "items": list(objects())})
-        [roles] = manual.blocks("docs/survey.md", "yml")
+        roles = manual.block("docs/cluster.md#its-rights", "yml")
         kubectl("apply", "--filename=-", input=roles)
         kubectl("create", "serviceaccount", "surveyor", "-n", CACHE)
         account = f"--serviceaccount={CACHE}:surveyor"

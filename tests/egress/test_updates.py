@@ -78,8 +78,8 @@ def test_putting_the_guard_on_and_taking_it_off_by_the_manual(world, node, verif
     stack.configure(create_namespace=False, inject=False)
     workloads.apply_agent(name, "Deployment", patch_from=None)
     on, off = (
-        [shlex.split(line, comments=True) for line in manual.blocks(page, "sh")[-1].splitlines()]
-        for page in ("docs/adopting.md", "docs/changing.md")
+        [shlex.split(line, comments=True) for line in manual.block(place, "sh").splitlines()]
+        for place in ("docs/cluster.md#without-injection", "docs/operations.md#removing")
     )
     assert [step[0] for step in on] == ["pulumi", "pulumi", "kubectl", "pulumi", "pulumi"]
     assert [step[0] for step in off] == ["pulumi", "pulumi", "kubectl", "kubectl", "pulumi", "pulumi"]

@@ -12,7 +12,7 @@ import yaml
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.workloads import container_state, is_ready, wait_for_rollout
 from netpolicy.render.layout import FIREWALL, GATE, NAME, NO_EGRESS_LABEL, POD_SECURITY_LABEL, manifest
-from tests.lab import images, pods, sandboxes
+from tests.lab import images, manual, pods, sandboxes
 from tests.lab.cluster_services import start_redis
 from tests.lab.command import netpolicy
 from tests.lab.example_agent import ask_agent, deliver
@@ -57,7 +57,8 @@ def first_containers(namespace):
 
 @contextmanager
 def with_the_policy(change):
-    """Behind Pulumi's back."""
+    """Behind Pulumi's back, once the attackers of other tests have gone."""
+    eventually(lambda: "pod/test-" not in kubectl("get", "pods", "-n", NAMESPACE, "--output=name"))
     genuine = manifest("NetworkPolicy", NAME, NAMESPACE, spec=get("networkpolicy", "-n", NAMESPACE, NAME)["spec"])
     genuine["metadata"]["annotations"] = get("networkpolicy", "-n", NAMESPACE, NAME)["metadata"]["annotations"]
     kubectl(*change, "-n", NAMESPACE, "networkpolicy", NAME)
@@ -164,7 +165,7 @@ def test_under_gvisor(world, gated):
     with pods.running(NAMESPACE, {"containers": [pods.IDLE]}) as pod, sandboxes.under_gvisor(pod, script) as sandbox:
         assert "gVisor" in sandbox.stdout.readline()
         assert sandbox.stdout.readline() == "204\n"
-        eventually(lambda: subprocess.run(["curl", "-sm1", f"{pod.addresses[0]}:8080"]).returncode == 0)
+        eventually(lambda: subprocess.run(["curl", "-sm1", "-o/dev/null", f"{pod.addresses[0]}:8080"]).returncode == 0)
         assert deliver(world, pod.addresses[0], "v4.partner.example").server == PUBLIC4
         assert "belongs to a sandbox" in netpolicy("apply", "--pid", pod.pid).stderr
     assert world.settled_decoy_packets() == {}
@@ -175,9 +176,12 @@ def test_under_gvisor(world, gated):
 
 @pytest.mark.long
 def test_agent_sandbox_makes_a_guarded_sandbox(world, node, gated):
-    api, labels = "extensions.agents.x-k8s.io/v1beta1", {"app.kubernetes.io/name": "sandbox"}
+    shown, labels = (
+        yaml.safe_load(manual.block("docs/sandboxes.md#agent-sandbox", "yml")),
+        {"app.kubernetes.io/name": "sandbox"},
+    )
     spec = {"containers": [AGENT, ATTACKER | {"name": "attacker"}], "terminationGracePeriodSeconds": 1}
-    template = {"networkPolicyManagement": "Unmanaged", "podTemplate": {"metadata": {"labels": labels}, "spec": spec}}
+    api, template = shown["apiVersion"], shown["spec"] | {"podTemplate": {"metadata": {"labels": labels}, "spec": spec}}
     objects = {
         "SandboxTemplate": template,
         "SandboxWarmPool": {"replicas": 0, "sandboxTemplateRef": {"name": "agent"}},

@@ -12,12 +12,35 @@ def text(page):
     return (REPOSITORY / page).read_text()
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", text(page), re.MULTILINE | re.DOTALL)
+def section(place):
+    """`place` is a page, or as in a link one of its headings. That runs up to the next heading of any level."""
+    page, _, anchor = place.partition("#")
+    if not anchor:
+        return text(page)
+    sections, heading, is_code = {}, "", False
+    for line in text(page).splitlines(keepends=True):
+        is_code ^= line.startswith("```")
+        if line.startswith("#") and not is_code:
+            heading = anchor_of(line.lstrip("#").strip())
+        sections[heading] = sections.get(heading, "") + line
+    return sections[anchor]
 
 
-def readme_commands(*start, namespace, image):
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+def blocks(place, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", section(place), re.MULTILINE | re.DOTALL)
+
+
+def block(place, language):
+    [only] = blocks(place, language)
+    return only
+
+
+def commands(place, *start, namespace="agents", image="registry.example.com/callback-guard:1"):
     """Those that start with these words, less their first, for this namespace and image."""
-    text = "".join(blocks("README.md", "sh")).replace("registry.example.com/callback-guard:1", image)
-    lines = (shlex.split(line, comments=True) for line in text.replace(" agents", f" {namespace}").splitlines())
+    script = block(place, "sh").replace("registry.example.com/callback-guard:1", image)
+    lines = (shlex.split(line, comments=True) for line in re.sub(r"(?<=[ .])agents", namespace, script).splitlines())
     return [words[1:] for words in lines if tuple(words[: len(start)]) == start]

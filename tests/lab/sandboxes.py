@@ -42,7 +42,6 @@ def under_gvisor(pod, script):
                 yield sandbox
             finally:
                 subprocess.run([*runsc, "delete", "--force", "sandbox"])
-                subprocess.run(["umount", "--quiet", f"{bundle}/state/null-netns"])
 
 
 @contextmanager

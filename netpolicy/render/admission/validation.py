@@ -44,10 +44,7 @@ _FIRST_NAME = "object.spec.?initContainers[?0].?name.orValue('')"
 _IS_GUARDED = f"{_FIRST_NAME} in {json.dumps(FIRST_CONTAINERS)}"
 _FIRST = "object.spec.initContainers[0]"
 _IMAGE = f"{_FIRST}.image"
-_ALL_BUT_OUR_FIRST = (
-    f"object.spec.?initContainers.orValue([]).filter(c, !({_IS_GUARDED} && c.name == {_FIRST_NAME}))"
-    " + object.spec.containers"
-)
+_OUR_CONTAINERS = f"object.spec.?initContainers.orValue([]).filter(c, c.name in {json.dumps(FIRST_CONTAINERS)})"
 _GUARD_OWNER = f"authorizer.group('{_API}').resource('validatingadmissionpolicybindings').check('delete').allowed()"
 _IS_BINDING = "request.kind.kind == 'Binding'"  # of a pod to a node. The API server copies its labels to the pod.
 _IS_CONNECT = "request.operation == 'CONNECT'"
@@ -91,7 +88,7 @@ def executor_admission(guard: Guard) -> dict[str, Admission]:
             *_nothing_slipped_in(mode_of(guard).container),
             *_settings(options.allow_root, f", or {_GUARD_IT}"),
         ],
-        containers=_ALL_BUT_OUR_FIRST,
+        containers=_all_but(*FIRST_CONTAINERS),
         images=images_in_cel("object"),
         refusals=f"[{verdicts}].filter(reason, reason != '').join('; ')",
     )
@@ -153,7 +150,7 @@ def server_admission(options: Options) -> Admission:
             *_bans(pod_bans(), container_bans()),
             *_settings(allow_root=False),
         ],
-        containers=f"({_ALL_BUT_OUR_FIRST}).map(c, dyn(c))"
+        containers=f"({_all_but(FIREWALL)}).map(c, dyn(c))"
         " + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))",
     )
 
@@ -177,6 +174,11 @@ def bound_to(policy: str, scope: dict[str, str]) -> Manifest:
     return {"policyName": policy, "matchResources": {"namespaceSelector": {"matchLabels": scope}}}
 
 
+def _all_but(*names: str) -> str:
+    early = f"object.spec.?initContainers.orValue([]).filter(c, !(c.name in {json.dumps(names)}))"
+    return f"{early} + object.spec.containers"
+
+
 def _bans(of_the_pod: list[Ban], of_containers: list[Ban]) -> Rules:
     return [
         *(_Rule(ban.passes, ban.reason) for ban in of_the_pod),
@@ -192,7 +194,7 @@ def _can_be_and_is_guarded(guard: Guard) -> _Rule:
     """Only the first broken rule is reported. So this one tells to guard a pod only if that would get it admitted."""
     names = [mode.container for mode in modes_of(guard)]
     return _Rule(
-        f"variables.refusals == '' && {_FIRST_NAME} in {json.dumps(names)}",
+        f"variables.refusals == '' && {_FIRST_NAME} in {json.dumps(names)} && size({_OUR_CONTAINERS}) == 1",
         f"the first init container must be {names[0]}, and no webhook may put another before it: {_GUARD_IT}",
         "variables.refusals",
     )

@@ -98,4 +98,4 @@ def _without_slash_32(value: Any) -> Any:
         return {key: _without_slash_32(item) if key == "cidrs" else item for key, item in value.items()}
     if isinstance(value, list):
         return [_without_slash_32(item) for item in value]
-    return value if ":" in value else value.removesuffix("/32")
+    return value.removesuffix("/32") if isinstance(value, str) and ":" not in value else value

@@ -31,21 +31,25 @@ _MOST_SECONDS = 900
 
 
 def roles(namespace: str) -> list[Manifest]:
-    """All that `netpolicy verify` needs. docs/verification.md shows them, and says what each is for."""
+    """All that `netpolicy verify` needs.
+
+    Three more rights are optional: `list` on ServiceCIDRs for `--policy`, `list` on workloads so that notes name them,
+    and `patch` on pods, which spares a minute's wait for a changed policy file.
+    """
     name = admission_name(namespace, VERIFY)
     admission = [
         f"{verb}admission{noun}" for verb in ("validating", "mutating") for noun in ("policies", "policybindings")
     ]
     everywhere = [
-        rule("", ["nodes", "pods"], ["list"]),
-        rule("", ["services"], ["get", "list"]),
+        rule("", ["nodes", "pods"], ["list"]),  # is every address in the cluster denied?
+        rule("", ["services"], ["get", "list"]),  # are the exceptions' Services as they were?
         rule("discovery.k8s.io", ["endpointslices"], ["list"]),
         rule("admissionregistration.k8s.io", admission, ["get"]),
     ]
     in_both = [
         rule("networking.k8s.io", ["networkpolicies"], ["get", "list"]),
-        rule("", ["pods"], ["get", "create", "delete"]),
-        rule("", ["pods/exec"], ["get", "create"]),
+        rule("", ["pods"], ["get", "create", "delete"]),  # the stand-in, the canary and a dry run
+        rule("", ["pods/exec"], ["get", "create"]),  # the prober
     ]
     configs = rule("", ["configmaps"], ["get"])
     among_executors = [

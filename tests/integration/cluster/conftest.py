@@ -21,6 +21,8 @@ def kubeconfig():
 def cluster(kubeconfig):
     """With the admission policies of `GUARDS` in force."""
     cluster = Cluster(str(kubeconfig))
+    for name in ("gvisor", "sandboxed"):
+        cluster.create(manifest("RuntimeClass", name, handler="runsc"))
     for namespace in ("staged", "gated", "rooted", "large", "proxied", "simple", "validated"):
         cluster.create(manifest("Namespace", namespace))
         for each in reversed(manifests(GUARDS[namespace]).admission):

@@ -25,11 +25,11 @@ def test_the_gate_is_refused_unless_the_operator_chose_it(cluster):
     assert refusal(cluster, "gated", protected("simple", BARE), **AS_IT_COMES) == ""
 
 
-def test_a_second_container_of_our_name_is_judged_like_any_other(cluster):
+def test_a_second_container_of_ours_is_refused(cluster):
     for first, second in (("gated", FIREWALL), ("simple", GATE)):
         spec = protected(first, BARE)
         spec["initContainers"].append(APP | {"name": second, "securityContext": with_net_admin()})
-        assert "add none but" in refusal(cluster, "gated", spec, **AS_IT_COMES)
+        assert "the first init container must be" in refusal(cluster, "gated", spec, **AS_IT_COMES)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,6 @@ def test_the_gate_cannot_be_altered(cluster, change):
 
 
 def test_gvisor_is_known_by_its_handler_too(cluster):
-    cluster.request(
-        "POST", "/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "sandboxed"}, "handler": "runsc"}
-    )
     spec = BARE | {"runtimeClassName": "sandboxed"}
     assert "firewall: false" in refusal(cluster, "rooted", spec)
     assert admitted(cluster, "gated", spec)["initContainers"][0]["name"] == GATE

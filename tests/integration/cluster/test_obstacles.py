@@ -7,13 +7,14 @@ import pytest
 
 from netpolicy.cluster.admission_ready import wait_for_injection, why_no_new_pod
 from netpolicy.cluster.api import ClusterError, wait_for
-from netpolicy.cluster.dry_runs import dry_run, guarded, plain_spec
+from netpolicy.cluster.dry_runs import dry_run, plain_spec
 from netpolicy.cluster.obstacles import MAY_WIDEN, among_admission_rules, among_network_policies
 from netpolicy.cluster.pod_security import put_back
 from netpolicy.render.admission.validation import bound_to, resource_rule
 from netpolicy.render.layout import NO_EGRESS_LABEL, POD_SECURITY_LABEL, manifest
 from netpolicy.render.manifests.objects import manifests
 from netpolicy.render.pod.resources import resources
+from netpolicy.render.pod.spec import protect
 from tests.integration.cluster.admitting import INJECTION
 from tests.lab import tools
 from tests.lab.cache import run
@@ -156,7 +157,7 @@ def test_a_rule_that_the_teams_pods_meet_and_ours_do_not_is_no_failure(team):
 
 
 def test_a_rule_against_the_firewall_is_an_obstacle_before_and_a_failure_after(team):
-    team.demand("!has(object.spec.initContainers)", guarded(plain_spec("app", {}), team.guard()))
+    team.demand("!has(object.spec.initContainers)", protect(plain_spec("app", {}), team.guard()))
     [reason] = team.obstacles().values()
     assert "house rule" in reason
     for each in manifests(team.guard()).injection:

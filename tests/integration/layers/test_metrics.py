@@ -59,7 +59,7 @@ def test_the_page_is_well_formed_and_has_what_the_alerts_and_the_manual_name(gat
     def names(text):
         return set(re.findall(r"netpolicy_gateway_\w+", text))
 
-    assert names(ALERTS.read_text()) < names(page) == names((REPOSITORY / "docs/monitoring.md").read_text())
+    assert names(ALERTS.read_text()) < names(page) == names((REPOSITORY / "docs/operations.md").read_text())
 
 
 def test_the_alerts_fire_when_they_should():

@@ -21,7 +21,7 @@ DEBUGPY = """import debugpy, json, socket
 request = json.dumps({"seq": 1, "type": "request", "command": "initialize", "arguments": {"adapterID": "test"}})
 editor = socket.create_connection(debugpy.listen(("127.0.0.1", 0)))
 editor.sendall(f"Content-Length: {len(request)}\\r\\n\\r\\n{request}".encode())
-print(next(42 for line in editor.makefile() if '"success": true' in line))"""
+print(next(42 for chunk in iter(lambda: editor.recv(65536), b"") if b'"success": true' in chunk))"""
 
 
 @pytest.fixture

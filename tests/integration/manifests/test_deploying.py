@@ -1,4 +1,4 @@
-"""The ways of docs/inject.md, with real Helm, Kustomize and kubectl.
+"""The ways of docs/cluster.md without injection, with real Helm, Kustomize and kubectl.
 
 The cluster has the guard's validating policies and no MutatingAdmissionPolicy. Its controllers make pods, which no
 node runs.
@@ -20,12 +20,16 @@ from netpolicy.render.pod.resources import resources
 from netpolicy.render.workloads.templates import pod_specs
 from tests.lab import REPOSITORY, tools
 from tests.lab.apiserver import running_api_server
-from tests.lab.manual import blocks
+from tests.lab.manual import block, blocks
 from tests.lab.waiting import eventually
 from tests.unit.cli.samples import APP, BARE, KINDS, POLICY, config_map, protected, workload
 from tests.unit.cluster.fake import guard_of
 
-PIPE, PLUGIN, UPGRADE, WITH_HOOKS, SAVED, PATCH = blocks("docs/inject.md", "sh")
+[PIPE] = (line for line in block("docs/cluster.md#without-injection", "sh").splitlines() if " | " in line)
+PLUGIN, UPGRADE = blocks("docs/cluster.md#helm", "sh")
+WITH_HOOKS, SAVED, PATCH = (
+    block(f"docs/cluster.md#{heading}", "sh") for heading in ("hooks-under-helm-3", "gitops", "a-patch-for-kustomize")
+)
 OWN_PROFILE = {"seccompProfile": {"type": "Localhost", "localhostProfile": "agent.json"}}
 FROM_SETTINGS = {"valueFrom": {"configMapKeyRef": {"name": "settings", "key": "proxy"}}}
 AWKWARD = {

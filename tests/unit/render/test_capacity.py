@@ -53,7 +53,7 @@ def test_limits_that_cannot_hold_are_refused(settings, message):
 
 
 def test_the_manuals_table_is_true():
-    manual = (REPOSITORY / "docs/monitoring.md").read_text()
+    manual = (REPOSITORY / "docs/operations.md").read_text()
     rows = re.findall(r"^\| (Not set|\d+[MG]i).*?\| ([\d,]+) \| ([\d,]+) \| (\d+) KiB", manual, re.MULTILINE)
     assert len(rows) == 4
     for memory, *figures in rows:

@@ -9,7 +9,7 @@ from netpolicy.cluster.carry_over import with_restarts_decided
 from netpolicy.cluster.running_pods import RunningPods
 from netpolicy.core.version import VERSION
 from netpolicy.render.manifests.objects import manifests
-from netpolicy.render.manifests.pod_config import pod_files, read_pod_files
+from netpolicy.render.manifests.pod_config import compact, pod_files, read_pod_files
 from netpolicy.render.text import checksum
 from tests.lab import REPOSITORY, release
 from tests.unit.cluster.fake import guard_of
@@ -38,6 +38,7 @@ def test_these_guards_use_every_key():
 
 def test_a_list_on_trial_is_read_back_and_the_released_client_enforces_none_of_it():
     files = pod_files(ON_TRIAL)
+    assert Policy.parse(json.loads(compact(ON_TRIAL.intent.settings()))) == ON_TRIAL.intent
     assert read_pod_files(files, "agents").guard.intent == ON_TRIAL.intent
     script = "import json, sys, netpolicy; print(netpolicy.Policy.parse(json.load(sys.stdin)).partners)"
     assert release.python("-c", script, input=files["policy.json"]) == "None\n"

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 from kubernetes.config import incluster_config
 
 from infra.config import StackConfig
@@ -13,12 +12,6 @@ from netpolicy import PolicyError
 from netpolicy.cluster.api import Cluster
 from netpolicy.core.errors import GuardError
 from netpolicy.render.manifests import schedule
-from tests.lab import manual
-
-
-def test_the_manual_shows_exactly_the_jobs_rights():
-    [block] = manual.blocks("docs/verification.md", "yml")
-    assert list(yaml.safe_load_all(block)) == schedule.roles("agents")
 
 
 def test_no_account_of_the_guarded_namespace_is_bound():

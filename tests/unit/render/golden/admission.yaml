@@ -17,8 +17,8 @@ spec:
       - CREATE
   variables:
   - name: containers
-    expression: object.spec.?initContainers.orValue([]).filter(c, !(object.spec.?initContainers[?0].?name.orValue('') in ["callback-guard-firewall",
-      "callback-guard-gate"] && c.name == object.spec.?initContainers[?0].?name.orValue(''))) + object.spec.containers
+    expression: object.spec.?initContainers.orValue([]).filter(c, !(c.name in ["callback-guard-firewall", "callback-guard-gate"]))
+      + object.spec.containers
   - name: images
     expression: object.spec.?initContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?containers.orValue([]).map(c,
       c.?image.orValue('')) + object.spec.?ephemeralContainers.orValue([]).map(c, c.?image.orValue('')) + object.spec.?volumes.orValue([]).map(v,
@@ -84,6 +84,8 @@ spec:
       != '''').join(''; '')'
   validations:
   - expression: variables.refusals == '' && object.spec.?initContainers[?0].?name.orValue('') in ["callback-guard-firewall"]
+      && size(object.spec.?initContainers.orValue([]).filter(c, c.name in ["callback-guard-firewall", "callback-guard-gate"]))
+      == 1
     message: 'the first init container must be callback-guard-firewall, and no webhook may put another before it: pass the
       manifest through `netpolicy inject`, or use EgressGuard.protect()'
     messageExpression: variables.refusals
@@ -450,9 +452,8 @@ spec:
       - UPDATE
   variables:
   - name: containers
-    expression: (object.spec.?initContainers.orValue([]).filter(c, !(object.spec.?initContainers[?0].?name.orValue('') in
-      ["callback-guard-firewall", "callback-guard-gate"] && c.name == object.spec.?initContainers[?0].?name.orValue('')))
-      + object.spec.containers).map(c, dyn(c)) + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))
+    expression: (object.spec.?initContainers.orValue([]).filter(c, !(c.name in ["callback-guard-firewall"])) + object.spec.containers).map(c,
+      dyn(c)) + object.spec.?ephemeralContainers.orValue([]).map(c, dyn(c))
   validations:
   - expression: object.spec.?initContainers.orValue([]).filter(c, c.name == 'callback-guard-firewall').all(c, c.?command.orValue([])
       == ["/bin/sh", "-c", "/usr/sbin/nft -f /etc/netpolicy/firewall.nft && sha256sum < /etc/netpolicy/firewall.nft > /dev/termination-log"]
