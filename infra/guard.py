@@ -16,7 +16,7 @@ from infra.resources import value
 from infra.update import Update
 from netpolicy import Policy, PolicyError
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import wait_for_rollout
+from netpolicy.cluster.pod_state import wait_for_rollout
 from netpolicy.render import layout
 from netpolicy.render.admission.validation import registries_of
 from netpolicy.render.facts import KEEP_IMAGES, Options

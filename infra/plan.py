@@ -13,6 +13,7 @@ from netpolicy.cluster.carry_over import with_restarts_decided
 from netpolicy.cluster.deployed import find_deployed
 from netpolicy.cluster.planning import planned_guard
 from netpolicy.cluster.running_pods import RunningPods, running_pods
+from netpolicy.cluster.workloads import workloads_of
 from netpolicy.render.facts import PLACEHOLDERS, Options
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, RESOLVER, Manifest, servers_namespace
@@ -140,7 +141,8 @@ def require_room(cluster: Cluster, plan: Plan) -> None:
     """Only for a guard or a mode that is yet to be enforced. One that is enforced must stay free to be updated."""
     if (plan.changes_the_mode or not plan.was_in_force) and not plan.options.removing:
         policies = obstacles.among_network_policies(cluster, plan.options.namespace) if plan.comes_into_force else {}
-        obstacles.require_none(policies | obstacles.among_admission_rules(cluster, plan.draft))
+        workloads = workloads_of(cluster, plan.options.namespace)
+        obstacles.require_none(policies | obstacles.among_admission_rules(cluster, plan.draft, workloads))
 
 
 def _ownership(request: Request, servers: Manifest | None, executors: Manifest | None) -> dict[str, Ownership]:

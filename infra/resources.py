@@ -7,6 +7,7 @@ from typing import Any
 
 import pulumi
 import pulumi_kubernetes as k8s
+from pydantic.alias_generators import to_snake
 
 from infra.revisions import REVISION, revision
 from netpolicy.render.layout import INJECTION_VERSIONS, Manifest
@@ -22,17 +23,22 @@ NO_WAITING = {
 _REPAIRABLE = {"pulumi.com/patchForce": "true"}
 
 _TYPES: dict[str, Any] = {
+    "ClusterRole": k8s.rbac.v1.ClusterRole,
+    "ClusterRoleBinding": k8s.rbac.v1.ClusterRoleBinding,
     "ConfigMap": k8s.core.v1.ConfigMap,
+    "CronJob": k8s.batch.v1.CronJob,
     "Deployment": k8s.apps.v1.Deployment,
     "NetworkPolicy": k8s.networking.v1.NetworkPolicy,
     "PodDisruptionBudget": k8s.policy.v1.PodDisruptionBudget,
     "Role": k8s.rbac.v1.Role,
+    "RoleBinding": k8s.rbac.v1.RoleBinding,
     "Secret": k8s.core.v1.Secret,
     "Service": k8s.core.v1.Service,
+    "ServiceAccount": k8s.core.v1.ServiceAccount,
     "ValidatingAdmissionPolicy": k8s.admissionregistration.v1.ValidatingAdmissionPolicy,
     "ValidatingAdmissionPolicyBinding": k8s.admissionregistration.v1.ValidatingAdmissionPolicyBinding,
 }
-_ARGUMENTS = {"binaryData": "binary_data", **{key: key for key in ("spec", "data", "immutable", "type", "rules")}}
+_HEAD = ("apiVersion", "kind", "metadata")
 
 
 def resource(name: str, rendered: Manifest, opts: pulumi.ResourceOptions, *, known: bool = True) -> Any:
@@ -41,9 +47,7 @@ def resource(name: str, rendered: Manifest, opts: pulumi.ResourceOptions, *, kno
     if kind != "ConfigMap":
         ours = _REPAIRABLE | NO_WAITING.get(kind, {})
         metadata = metadata | {"annotations": metadata.get("annotations", {}) | ours}
-    body = {
-        argument: rendered[key] if known else pulumi.UNKNOWN for key, argument in _ARGUMENTS.items() if key in rendered
-    }
+    body = {to_snake(key): part if known else pulumi.UNKNOWN for key, part in rendered.items() if key not in _HEAD}
     if kind in _TYPES:
         return _TYPES[kind](name, opts, metadata=metadata, **body)
     # Injection, which is newer than the provider. Its API version changes as the cluster is upgraded.

@@ -3,9 +3,9 @@
 from typing import Any
 
 import pulumi
-import pulumi_kubernetes as k8s
 
 from infra.plan import Plan
+from infra.resources import resource
 from infra.steps import Steps
 from netpolicy import PolicyError
 from netpolicy.cluster.api import Cluster, ClusterError
@@ -14,24 +14,6 @@ from netpolicy.render.facts import Options
 from netpolicy.render.layout import VERIFY, Manifest, manifest, servers_namespace
 from netpolicy.render.manifests import schedule
 from netpolicy.verify import CALLBACK_VARIABLE
-
-_TYPES: dict[str, Any] = {
-    "ClusterRole": k8s.rbac.v1.ClusterRole,
-    "ClusterRoleBinding": k8s.rbac.v1.ClusterRoleBinding,
-    "ConfigMap": k8s.core.v1.ConfigMap,
-    "CronJob": k8s.batch.v1.CronJob,
-    "NetworkPolicy": k8s.networking.v1.NetworkPolicy,
-    "Role": k8s.rbac.v1.Role,
-    "RoleBinding": k8s.rbac.v1.RoleBinding,
-    "Secret": k8s.core.v1.Secret,
-    "ServiceAccount": k8s.core.v1.ServiceAccount,
-}
-_ARGUMENTS = {
-    "automountServiceAccountToken": "automount_service_account_token",
-    "binaryData": "binary_data",
-    "roleRef": "role_ref",
-    "stringData": "string_data",
-}
 
 
 def require_a_schedule(cluster: Cluster, plan: Plan, when: str) -> None:
@@ -57,8 +39,7 @@ async def deploy(
 
 def _resource(steps: Steps, rendered: Manifest, options: Options) -> Any:
     where = "-executors" if rendered["metadata"].get("namespace") == options.namespace else ""
-    body = {_ARGUMENTS.get(key, key): value for key, value in rendered.items() if key not in ("apiVersion", "kind")}
-    return _TYPES[rendered["kind"]](f"{steps.prefix}-{VERIFY}{where}", steps.options(), **body)
+    return resource(f"{steps.prefix}-{VERIFY}{where}", rendered, steps.options())
 
 
 def _api_ports(cluster: Cluster | None) -> list[int]:

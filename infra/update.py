@@ -27,10 +27,10 @@ from infra.resources import GuardServer, value
 from infra.steps import Steps, require_live
 from infra.switch import SWITCHED, Switch
 from netpolicy.cluster.addresses import remember_addresses
-from netpolicy.cluster.adoption import workloads_at_risk
+from netpolicy.cluster.adoption import command_to_restart, workloads_at_risk
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
 from netpolicy.cluster.balancing import warnings_on_ranges, with_balancing
-from netpolicy.cluster.workloads import wait_for_rollout
+from netpolicy.cluster.pod_state import wait_for_rollout
 from netpolicy.render.layout import Manifest, manifest
 from netpolicy.render.manifests.servers import mounted_config
 from netpolicy.render.pod.modes import mode_of
@@ -91,7 +91,7 @@ class Update:
             moved = self.plan.moves_the_way_out
             self._warn(await steps.on_cluster(lambda cluster: prove_in_the_namespace(cluster, self.plan.guard, moved)))
         if self.plan.draft.found.adopting:
-            restart = f"kubectl rollout restart --namespace {options.namespace} deployment,statefulset,daemonset"
+            restart = command_to_restart(options.namespace)
             self._warn([f"pods that predate the guard stay outside it until they are replaced: {restart}"])
         self._warn(await steps.on_cluster(self._namespaces.settle_pod_security))
         if self.plan.was_in_force and options.in_force:

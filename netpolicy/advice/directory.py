@@ -6,7 +6,7 @@ from http import HTTPStatus
 from ipaddress import ip_address, ip_network
 
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.workloads import has_ended
+from netpolicy.cluster.pod_state import has_ended
 from netpolicy.core.ranges import Address, Network
 from netpolicy.core.table import collapse
 from netpolicy.render.layout import Manifest

@@ -10,14 +10,16 @@ from collections.abc import Iterator
 from http import HTTPStatus
 
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.workloads import has_ended
+from netpolicy.cluster.pod_state import has_ended
+from netpolicy.cluster.workloads import workloads_of
 from netpolicy.render.guard import Guard
-from netpolicy.render.layout import MATCHES_NOTHING, NAME, PREDATES_LABEL, Manifest, describe, some_of
+from netpolicy.render.layout import MATCHES_NOTHING, NAME, PREDATES_LABEL, Manifest, some_of
 from netpolicy.render.pod.modes import first_container_of
 from netpolicy.render.pod.refusals import refusals
-from netpolicy.render.workloads.templates import pod_templates
 
-_CONTROLLERS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob")
+
+def command_to_restart(namespace: str) -> str:
+    return f"kubectl rollout restart --namespace {namespace} deployment,statefulset,daemonset"
 
 
 def is_enforced(cluster: Cluster, namespace: str) -> bool:
@@ -56,12 +58,14 @@ def spare_running_pods(cluster: Cluster, namespace: str) -> None:
 def workloads_at_risk(cluster: Cluster, guard: Guard) -> list[str]:
     """Warnings of those whose running pods are spared, and whose next pod admission will refuse."""
     warnings, unguarded = [], []
-    for workload in (each for kind in _CONTROLLERS for each in cluster.list(kind, guard.options.namespace)):
-        for template in pod_templates(workload):
-            if reasons := refusals(template["spec"], guard, template.get("metadata")):
-                warnings.append(f"new pods of {describe(workload)} will be refused: {some_of(reasons, '; ')}")
-            elif not guard.found.injection and not first_container_of(template["spec"]):
-                unguarded.append(describe(workload))
+    for workload in workloads_of(cluster, guard.options.namespace):
+        spec, metadata = workload.template["spec"], workload.template.get("metadata")
+        if workload.name.startswith(("Pod ", "Job ")):  # which are not replaced
+            continue
+        if reasons := refusals(spec, guard, metadata):
+            warnings.append(f"new pods of {workload.name} will be refused: {some_of(reasons, '; ')}")
+        elif not guard.found.injection and not first_container_of(spec):
+            unguarded.append(workload.name)
     if unguarded:
         warnings.append(
             f"new pods of {some_of(unguarded)} will be refused, since nothing injects the guard here. Run an update "

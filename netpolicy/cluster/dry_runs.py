@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.workloads import live_pods
+from netpolicy.cluster.pod_state import live_pods
 from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, PREDATES_LABEL, Manifest, manifest

@@ -5,13 +5,14 @@ restated: a pod is tried as it is and then guarded, and only the difference is h
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.controllers import workloads_of
 from netpolicy.cluster.dry_runs import dry_run, ordinary_pods, plain_spec
 from netpolicy.cluster.pod_security import command_to_lift
-from netpolicy.cluster.workloads import live_pods
+from netpolicy.cluster.pod_state import live_pods
+from netpolicy.cluster.workloads import Workload
 from netpolicy.core.document import PolicyError
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, NO_EGRESS, NO_EGRESS_LABEL, STAND_IN, Manifest, labels, some_of
@@ -51,11 +52,11 @@ def among_network_policies(cluster: Cluster, namespace: str) -> Obstacles:
     return found
 
 
-def among_admission_rules(cluster: Cluster, guard: Guard) -> Obstacles:
+def among_admission_rules(cluster: Cluster, guard: Guard, workloads: Iterable[Workload]) -> Obstacles:
     """What would refuse a guarded pod, and takes the same pod today."""
     namespace = guard.options.namespace
     found = for_an_ordinary_pod(cluster, guard, namespace)
-    for workload in workloads_of(cluster, namespace):
+    for workload in workloads:
         pod = next(iter(workload.running), workload.template)
         if reasons := broken(mode_of(guard).bans(guard), pod, "its pod"):
             found[workload.name] = reasons[0]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, loaded_rules
+from netpolicy.cluster.pod_state import has_ended, is_ready, live_pods, loaded_rules
 from netpolicy.render.layout import NO_EGRESS_LABEL, STAND_IN, Manifest, has_role
 from netpolicy.render.pod.modes import Mode, first_container_of, mode_of_pod
 from netpolicy.render.pod.registries import registries_in

@@ -1,106 +1,71 @@
-"""The state of pods and Deployments."""
+"""Whatever makes pods in a namespace, each with the pods that it has now."""
 
-import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.render.layout import Manifest, describe
-from netpolicy.render.pod.modes import first_container_of
-from netpolicy.render.pod.security import WHY_NO_ROOT
-from netpolicy.render.text import printable
+from netpolicy.cluster.api import Cluster
+from netpolicy.cluster.pod_state import container_state
+from netpolicy.render.layout import Manifest
 
-_STATUS_LISTS = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
-_STUCK = ("CrashLoopBackOff", "CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
-STUCK_SECONDS = 45  # outlasts the kubelet's first two retries, so that a registry's hiccup fails no update
+_KINDS = ("Deployment", "StatefulSet", "DaemonSet", "CronJob", "Job", "ReplicaSet", "Pod")
 
 
-def live_pods(cluster: Cluster, namespace: str, labels: dict[str, str] | None = None) -> Iterator[Manifest]:
-    """Those that have neither ended nor been told to."""
-    pods = cluster.list("Pod", namespace, labels)
-    return (pod for pod in pods if not has_ended(pod) and "deletionTimestamp" not in pod["metadata"])
+@dataclass
+class Workload:
+    name: str
+    """Such as "Deployment agent"."""
+    template: Manifest
+    """The `metadata` and `spec` of its next pod."""
+    pods: list[Manifest] = field(default_factory=list)
+    """The newest first."""
+
+    @property
+    def running(self) -> list[Manifest]:
+        return list(filter(is_running, self.pods))
 
 
-def has_ended(pod: Manifest) -> bool:
-    return pod["status"]["phase"] in ("Succeeded", "Failed")
+def workloads_of(cluster: Cluster, namespace: str) -> list[Workload]:
+    """An object counts under its topmost controller. One of a kind unknown here is judged by what it made last."""
+    objects = [each for kind in _KINDS for each in cluster.list(kind, namespace)]
+    by_name = {_name(each): each for each in objects}
+    found: dict[str, Workload] = {}
+    for each in sorted(objects, key=lambda each: each["metadata"].get("creationTimestamp", ""), reverse=True):
+        top, seen = each, set()
+        while (owner := _controller(top)) in by_name and owner not in seen and not owner.startswith("Pod "):
+            top = by_name[owner]
+            seen.add(owner)
+        name = owner if owner and top["kind"] in ("Pod", "ReplicaSet") and owner not in by_name else _name(top)
+        workload = found.setdefault(name, Workload(name, _template(top)))
+        if each["kind"] == "Pod":
+            workload.pods.append(each)
+    return sorted(found.values(), key=lambda workload: workload.name)
 
 
-def is_ready(pod: Manifest) -> bool:
-    return any(c["type"] == "Ready" and c["status"] == "True" for c in pod["status"].get("conditions", []))
+def containers_of(spec: Manifest) -> list[Manifest]:
+    return [*spec["containers"], *spec.get("initContainers", ())]
 
 
-def container_state(pod: Manifest, name: str) -> Manifest:
-    """The `waiting`, `running` or `terminated` entry of any kind of container, by its key."""
-    return next((status.get("state", {}) for status in _statuses(pod) if status["name"] == name), {})
+def running_containers(pod: Manifest) -> list[Manifest]:
+    return [each for each in containers_of(pod["spec"]) if "running" in container_state(pod, each["name"])]
 
 
-def first_container_state(pod: Manifest) -> Manifest:
-    """That of the guard's. Empty in a pod without it."""
-    first = first_container_of(pod.get("spec", {}))
-    return container_state(pod, first["name"]) if first else {}
+def is_running(pod: Manifest) -> bool:
+    return "deletionTimestamp" not in pod["metadata"] and bool(running_containers(pod))
 
 
-def is_refused_as_root(state: Manifest) -> bool:
-    return "has runAsNonRoot and image" in state.get("waiting", {}).get("message", "")
+def declared_ports(spec: Manifest) -> Iterator[tuple[str, int]]:
+    for container in containers_of(spec):
+        yield from ((port.get("protocol", "TCP"), port["containerPort"]) for port in container.get("ports", ()))
 
 
-def loaded_rules(pod: Manifest) -> str | None:
-    """The checksum that the guard's container reported, once it has."""
-    ended = first_container_state(pod).get("terminated", {})
-    return ended.get("message", "").partition(" ")[0] if ended.get("exitCode") == 0 else None
+def _name(found: Manifest) -> str:
+    return f"{found['kind']} {found['metadata']['name']}"
 
 
-def last_words(state: Manifest) -> str:
-    """What a container that failed left in its termination message."""
-    return printable(" ".join(state.get("terminated", {}).get("message", "").split())[:300])
+def _controller(found: Manifest) -> str:
+    owners = found["metadata"].get("ownerReferences", ())
+    return next((f"{owner['kind']} {owner['name']}" for owner in owners if owner.get("controller")), "")
 
 
-def why_stuck(pod: Manifest) -> str | None:
-    """What keeps a pod from becoming ready, if waiting will hardly cure it."""
-    for status in () if is_ready(pod) else _statuses(pod):
-        where = f"container {status['name']} of pod {pod['metadata']['name']}"
-        words = last_words(status.get("lastState", {}))
-        if is_refused_as_root(status.get("state", {})) and first_container_of(pod["spec"]):
-            return f"{where}: {WHY_NO_ROOT}"
-        if (waiting := status.get("state", {}).get("waiting", {})).get("reason") in _STUCK:
-            return f"{where}: {waiting['reason']}: {words or waiting.get('message', '')}"
-        if status.get("restartCount") and not status.get("ready"):
-            return f"{where} was restarted, and is not ready: {words or 'see `kubectl logs --previous`'}"
-    return None
-
-
-def wait_for_rollout(cluster: Cluster, namespace: str, name: str, *, impatient: bool = False) -> None:
-    """Until the new pods alone serve. If `impatient`, a stuck pod ends the wait long before its deadline."""
-    last_sound = time.monotonic()
-
-    def rolled_out() -> bool:
-        nonlocal last_sound
-        if not (deployment := cluster.get("Deployment", name, namespace)):
-            raise ClusterError(f"Deployment {namespace}/{name} is missing; run `pulumi up --refresh`")
-        status, wanted = deployment["status"], deployment["spec"]["replicas"]
-        counts = {status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas")}
-        if status.get("observedGeneration") == deployment["metadata"]["generation"] and counts == {wanted}:
-            return True
-        if not (cause := _obstacle(cluster, deployment, impatient)):
-            last_sound = time.monotonic()
-        elif time.monotonic() - last_sound > STUCK_SECONDS:
-            raise ClusterError(f"{describe(deployment)} does not roll out: {cause}")
-        return False
-
-    wait_for(f"the rollout of {namespace}/{name}", rolled_out, 900)
-
-
-def _obstacle(cluster: Cluster, deployment: Manifest, impatient: bool) -> str | None:
-    for condition in deployment["status"].get("conditions", []):
-        if condition.get("reason") == "ProgressDeadlineExceeded" or (
-            impatient and condition["type"] == "ReplicaFailure"
-        ):
-            return str(condition.get("message"))
-    if not impatient:
-        return None
-    pods = live_pods(cluster, deployment["metadata"]["namespace"], deployment["spec"]["selector"].get("matchLabels"))
-    newest = max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
-    return why_stuck(newest) if newest else None
-
-
-def _statuses(pod: Manifest) -> list[Manifest]:
-    return [status for key in _STATUS_LISTS for status in pod["status"].get(key, [])]
+def _template(found: Manifest) -> Manifest:
+    return found if found["kind"] == "Pod" else found["spec"].get("jobTemplate", found)["spec"]["template"]

@@ -116,7 +116,7 @@ def from_firewall(line: str, policy: Policy) -> Refusals | None:
 def from_client(line: str) -> Denied | None:
     """In whatever format the application logs. Only the category is taken: ids are the caller's own text."""
     record = _CLIENT_RECORD.search(line)
-    if record and record[1] != "retry" and record[2] in _CLIENT_DENIALS:
+    if record and record[1] in ("registration", "delivery") and record[2] in _CLIENT_DENIALS:
         return Denied(Layer.CLIENT, record[2], is_callback=True)
     return None
 

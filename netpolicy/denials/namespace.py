@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 from threading import Lock
 
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.controllers import is_running
 from netpolicy.cluster.deployed import read_deployed
+from netpolicy.cluster.workloads import is_running
 from netpolicy.core.ranges import Address
 from netpolicy.core.version import VERSION
 from netpolicy.denials.advice import Adviser

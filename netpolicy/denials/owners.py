@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from ipaddress import ip_address
 
-from netpolicy.cluster.workloads import container_state, first_container_state, has_ended
+from netpolicy.cluster.pod_state import container_state, first_container_state, has_ended
 from netpolicy.core.ranges import Address
 from netpolicy.render.layout import Manifest
 

@@ -1,7 +1,7 @@
 """The container in a pod that logs what its firewall refused. Once there it stays, so that logs are all one needs."""
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.cluster.workloads import container_state
+from netpolicy.cluster.pod_state import container_state
 from netpolicy.render.layout import Manifest
 from netpolicy.render.pod.reader import READER_PREFIX, reader
 

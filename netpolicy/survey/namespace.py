@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from netpolicy.advice.flow import Denial, Flow
 from netpolicy.advice.judge import Judge
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.controllers import workloads_of
 from netpolicy.cluster.dependencies import with_dependencies
 from netpolicy.cluster.discovery import control_plane, with_cluster_addresses
 from netpolicy.cluster.planning import gvisor_classes
+from netpolicy.cluster.workloads import workloads_of
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import Policy
 from netpolicy.render.facts import PLACEHOLDERS

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.controllers import Workload, declared_ports
 from netpolicy.cluster.dry_runs import dry_run, plain_spec
 from netpolicy.cluster.obstacles import among_admission_rules, among_network_policies
 from netpolicy.cluster.planning import injection_version
+from netpolicy.cluster.workloads import Workload, declared_ports
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import NAME, Manifest, some_of
 from netpolicy.render.pod.modes import first_container_of, mode_of
@@ -22,7 +22,7 @@ Starts = dict[str, bool | None]
 def of_namespace(cluster: Cluster, guard: Guard, workloads: Sequence[Workload]) -> dict[str, list[str]]:
     """The reasons, by object."""
     name = guard.options.namespace
-    obstacles = among_network_policies(cluster, name) | among_admission_rules(cluster, guard)
+    obstacles = among_network_policies(cluster, name) | among_admission_rules(cluster, guard, workloads)
     found = {subject: [reason] for subject, reason in obstacles.items()}
     bare = [each.name for each in workloads if not first_container_of(each.template["spec"])]
     if bare and not injection_version(cluster):

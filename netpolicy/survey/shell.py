@@ -9,7 +9,7 @@ from typing import Any
 from websocket import WebSocketException
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.cluster.workloads import container_state
+from netpolicy.cluster.pod_state import container_state
 from netpolicy.render.layout import Manifest
 from netpolicy.render.pod.containers import unprivileged_in
 

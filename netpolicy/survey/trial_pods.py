@@ -7,7 +7,7 @@ import secrets
 from contextlib import suppress
 
 from netpolicy.cluster.api import Cluster, ClusterError, wait_for
-from netpolicy.cluster.workloads import container_state, is_refused_as_root
+from netpolicy.cluster.pod_state import container_state, is_refused_as_root
 from netpolicy.render.layout import NAME, Manifest, manifest
 from netpolicy.render.pod.containers import unprivileged
 

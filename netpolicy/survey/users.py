@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from netpolicy.cluster.controllers import containers_of
+from netpolicy.cluster.workloads import containers_of
 from netpolicy.render.layout import Manifest
 from netpolicy.survey.shell import Shell
 

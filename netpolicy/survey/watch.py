@@ -11,7 +11,7 @@ from ipaddress import ip_address
 
 from netpolicy.advice.flow import Flow
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.controllers import Workload, declared_ports, is_running, running_containers
+from netpolicy.cluster.workloads import Workload, declared_ports, is_running, running_containers
 from netpolicy.core import ports
 from netpolicy.render.layout import Manifest
 from netpolicy.survey.shell import NoAnswer, Shell, shell_beside, shell_in

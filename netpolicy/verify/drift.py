@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import chain
 
-from netpolicy.cluster.adoption import is_spared, spared_pods
+from netpolicy.cluster.adoption import command_to_restart, is_spared, spared_pods
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.dependencies import stale_dependencies
 from netpolicy.cluster.discovery import addresses_in_use, with_cluster_addresses
 from netpolicy.cluster.objects import differences
 from netpolicy.cluster.planning import injection_version
-from netpolicy.cluster.workloads import is_ready, live_pods, loaded_rules
+from netpolicy.cluster.pod_state import is_ready, live_pods, loaded_rules
 from netpolicy.core.policy import Policy
 from netpolicy.core.version import VERSION
 from netpolicy.render import layout
@@ -102,7 +102,7 @@ def _adoption(cluster: Cluster, namespace: str) -> Check:
     rest = some_of(pod["metadata"]["name"] for pod in spared_pods(cluster, namespace))
     problem = (
         f"these pods predate the guard, and are outside it until they are replaced: {rest}. "
-        f"Run: kubectl rollout restart --namespace {namespace} deployment,statefulset,daemonset"
+        f"Run: {command_to_restart(namespace)}"
     )
     return check(Layer.NETWORKPOLICY, ALL_UNDER_THE_GUARD, not rest, "yes", problem)
 

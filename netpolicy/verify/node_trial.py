@@ -6,20 +6,19 @@ probe table stops what the rules let by, and the rules refuse what the CNI has r
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
-from netpolicy.cluster.admission_ready import BLIND_SECONDS, PATIENCE_SECONDS
-from netpolicy.cluster.api import Cluster, ClusterError, wait_for
+from netpolicy.cluster.admission_ready import BLIND_SECONDS
+from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.dry_runs import dry_run, plain_spec
 from netpolicy.cluster.obstacles import for_an_ordinary_pod, require_none
 from netpolicy.core import ports
 from netpolicy.core.policy import Policy
-from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Guard
 from netpolicy.render.layers.nftables import executor_rules
 from netpolicy.render.layout import FIREWALL, RULES_FILE, servers_namespace
 from netpolicy.render.pod.spec import protect
-from netpolicy.verify.probers import may_pass_in_a_moment, stand_in
+from netpolicy.verify.probers import stand_in_once_admitted
 from netpolicy.verify.session import Session
 
 _MEANS_REWRITTEN = {"ECONNREFUSED": True, "EHOSTUNREACH": False, "EACCES": False}
@@ -47,22 +46,14 @@ def require_room_for_the_servers(cluster: Cluster, guard: Guard) -> None:
 
 def sees_socket_balancing(cluster: Cluster, guard: Guard) -> bool | None:
     """None if the probe tells neither way."""
-    options = guard.options
-    home = servers_namespace(options.namespace)
+    home = servers_namespace(guard.options.namespace)
     [service] = cluster.list("Service", "default", {"component": "apiserver"})
     address, port = service["spec"]["clusterIP"], service["spec"]["ports"][0]["port"]
     files = {RULES_FILE: executor_rules(Policy.parse({"proxy": {"address": address, "port": port}}))}
 
-    def admitted() -> Session | None:
-        try:
-            return temporary.enter_context(stand_in(cluster, guard.with_found(socket_balancing=None), home, files))[1]
-        except ClusterError as error:
-            if may_pass_in_a_moment(error, admission_name(options.namespace, "servers")):
-                return None
-            raise
-
-    with naming_the_cause(), ExitStack() as temporary:
-        return is_rewritten(wait_for(f"namespace {home} to admit a pod", admitted, PATIENCE_SECONDS), address, port)
+    unbalanced = guard.with_found(socket_balancing=None)
+    with naming_the_cause(), stand_in_once_admitted(cluster, unbalanced, home, files) as session:
+        return is_rewritten(session, address, port)
 
 
 def is_rewritten(session: Session, address: str, port: int) -> bool | None:

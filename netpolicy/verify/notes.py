@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.obstacles import among_network_policies
+from netpolicy.cluster.pod_state import live_pods, loaded_rules, why_stuck
 from netpolicy.cluster.running_pods import RunningPods, is_stand_in
-from netpolicy.cluster.workloads import live_pods, loaded_rules, why_stuck
 from netpolicy.core.version import VERSION
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import Manifest, some_of

@@ -8,8 +8,8 @@ from http import HTTPStatus
 from netpolicy.cluster.admission_ready import why_no_new_pod
 from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.deployed import read_deployed
+from netpolicy.cluster.pod_state import first_container_state, live_pods
 from netpolicy.cluster.running_pods import RunningPods, has_egress, is_stand_in, newest_ready, running_pods
-from netpolicy.cluster.workloads import first_container_state, live_pods
 from netpolicy.core.policy import Policy
 from netpolicy.core.verdict import CallbackUrl
 from netpolicy.render.layout import GATEWAY, Manifest, some_of

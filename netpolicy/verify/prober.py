@@ -1,4 +1,4 @@
-"""The hands of verification. It runs in the namespace under test, unprivileged, and judges nothing.
+"""The program that sends verification's probes. It runs in the namespace under test, unprivileged, and judges nothing.
 
 This file's text is sent to a Python that has only the standard library and dnspython. Each line that it reads is
 a JSON list of [operation, arguments]; it runs them side by side and prints a JSON list of what happened.

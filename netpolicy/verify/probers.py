@@ -7,14 +7,16 @@ out of a pod's spec. So the one beside an executor stays, asleep, and each run s
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from ipaddress import ip_address
+from itertools import chain
 
 from netpolicy.cluster.api import STREAM_ERRORS, Cluster, ClusterError, wait_for
 from netpolicy.cluster.dry_runs import dry_run, fitting_resources
-from netpolicy.cluster.workloads import container_state, has_ended, last_words, why_stuck
+from netpolicy.cluster.pod_state import container_state, has_ended, last_words, why_stuck
 from netpolicy.core.errors import GuardError
 from netpolicy.core.ranges import Address
+from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.facts import Options
 from netpolicy.render.guard import Guard
 from netpolicy.render.layout import FIREWALL, GATE, NAME, STAND_IN, Manifest, labels, manifest
@@ -27,7 +29,7 @@ from netpolicy.verify.session import PYTHON_ARGUMENTS, ProberError, Session
 PODS_AT_ONCE = 8
 MOST_PROBERS = 10  # in one pod's spec. Another is added only when the last has been killed
 _LIFETIME = 600  # seconds; ends what we started, should we be killed
-_SECONDS_AT_THE_GATE = 30
+_SECONDS_AT_THE_GATE, _SECONDS_TO_BE_ADMITTED = 30, 20
 _PROBER = "prober"
 _NAME_PREFIX = "netpolicy-prober-"
 _FOREIGN_FIELDS = ("args", "env", "envFrom", "targetContainerName", "volumeMounts")
@@ -72,10 +74,9 @@ def stand_in(
     """A guarded pod, and the prober in it. Given `files`, it has those in place of the namespace's ConfigMap."""
     options, prober = guard.options, _container(_PROBER, guard.options.image, {})
     sizes = fitting_resources(cluster, guard, namespace)
-    specs = [protect({"containers": [prober | {"resources": each}]}, guard) for each in sizes]
-    spec = next(
-        (each for each in specs if dry_run(cluster, namespace, each, {"labels": labels(STAND_IN)}).stored), specs[0]
-    )
+    specs = (protect({"containers": [prober | {"resources": each}]}, guard) for each in sizes)
+    usual, metadata = next(specs), {"labels": labels(STAND_IN)}
+    spec = next((each for each in chain([usual], specs) if dry_run(cluster, namespace, each, metadata).stored), usual)
     own_config = f"{NAME}-{STAND_IN}-{secrets.token_hex(3)}"
     if files:
         mounted_config(spec)["name"] = own_config
@@ -95,9 +96,23 @@ def has_no_room(error: ClusterError) -> bool:
     return error.status is not None and not error.is_for_want_of_rights and f"{NAME}." not in str(error)
 
 
-def may_pass_in_a_moment(error: ClusterError, admission_policy: str) -> bool:
-    """Whether a stand-in was refused by that policy, which has just changed, or for want of a new ServiceAccount."""
-    return f"'{admission_policy}'" in str(error) or "serviceaccount" in str(error)
+@contextmanager
+def stand_in_once_admitted(
+    cluster: Cluster, guard: Guard, namespace: str, files: Mapping[str, str] | None = None
+) -> Iterator[Session]:
+    """For a namespace whose admission policy has just changed, or that is so new that it has no ServiceAccount."""
+    ours = f"'{admission_name(guard.options.namespace, '')}"
+
+    def admitted() -> Session | None:
+        try:
+            return temporary.enter_context(stand_in(cluster, guard, namespace, files))[1]
+        except ClusterError as error:
+            if ours in str(error) or "serviceaccount" in str(error):
+                return None
+            raise
+
+    with ExitStack() as temporary:
+        yield wait_for(f"namespace {namespace} to admit a guarded pod", admitted, _SECONDS_TO_BE_ADMITTED)
 
 
 @contextmanager

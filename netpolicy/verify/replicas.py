@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from netpolicy.cluster.api import Cluster, ClusterError
-from netpolicy.cluster.workloads import is_ready, live_pods
+from netpolicy.cluster.pod_state import is_ready, live_pods
 from netpolicy.core.policy import PARTNER_KEYS, Policy
 from netpolicy.core.verdict import CallbackUrl
 from netpolicy.core.version import VERSION

@@ -9,23 +9,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
 
-from netpolicy.cluster.api import Cluster, ClusterError, wait_for
+from netpolicy.cluster.api import Cluster, ClusterError
 from netpolicy.cluster.running_pods import newest_ready
 from netpolicy.core import ports
 from netpolicy.core.errors import GuardError
 from netpolicy.core.policy import Policy
-from netpolicy.render.admission.validation import admission_name
 from netpolicy.render.guard import Guard
 from netpolicy.render.layers.unbound import MIXED_NAME, NOWHERE_NAME
 from netpolicy.render.layout import servers_namespace
 from netpolicy.render.pod.modes import mode_of
 from netpolicy.verify.node_trial import is_rewritten
-from netpolicy.verify.probers import has_no_room, may_pass_in_a_moment, prober_beside, stand_in
+from netpolicy.verify.probers import has_no_room, prober_beside, stand_in, stand_in_once_admitted
 from netpolicy.verify.resolver import resolve
 from netpolicy.verify.session import Session
 from netpolicy.verify.targets import PUBLIC
 
-PATIENCE_SECONDS = 20  # for a CNI to let a new pod through, and for the API server to take up a new admission policy
+PATIENCE_SECONDS = 20  # for a CNI to let a new pod through
 _ANSWERED = ("NOERROR", "NXDOMAIN")
 _NAMES_TRIED = 5
 
@@ -49,7 +48,7 @@ def prove_in_the_namespace(cluster: Cluster, guard: Guard, way_out_moved: bool) 
     namespace = guard.options.namespace
     with ExitStack() as temporary:
         try:
-            session = _stand_in_once_admitted(cluster, guard, temporary)
+            session = temporary.enter_context(stand_in_once_admitted(cluster, guard, namespace))
         except ClusterError as error:
             if way_out_moved or not has_no_room(error):
                 raise
@@ -112,17 +111,3 @@ def _require_way_out(session: Session, guard: Guard, namespace: str, *, with_pro
                 obstacle = "the CNI rewrites Services' addresses inside the socket; set socket_balancing to true"
             raise CutOff(f"a guarded pod in namespace {namespace} is cut off: {obstacle}")
         time.sleep(0.3)
-
-
-def _stand_in_once_admitted(cluster: Cluster, guard: Guard, temporary: ExitStack) -> Session:
-    namespace = guard.options.namespace
-
-    def admitted() -> Session | None:
-        try:
-            return temporary.enter_context(stand_in(cluster, guard, namespace))[1]
-        except ClusterError as error:
-            if may_pass_in_a_moment(error, admission_name(namespace, "pods")):
-                return None
-            raise
-
-    return wait_for(f"namespace {namespace} to admit a guarded pod", admitted, PATIENCE_SECONDS)

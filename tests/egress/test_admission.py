@@ -6,7 +6,7 @@ from copy import deepcopy
 import pytest
 import yaml
 
-from netpolicy.cluster.workloads import is_ready
+from netpolicy.cluster.pod_state import is_ready
 from netpolicy.render.layout import STAND_IN, labels
 from netpolicy.render.pod.containers import unprivileged
 from tests.lab import images, pods
@@ -30,7 +30,7 @@ UNRESTRICTED = {
     f"{APP}.securityContext.allowPrivilegeEscalation": (True, "allowPrivilegeEscalation: true"),
     f"{APP}.securityContext.capabilities.add": (["NET_ADMIN"], "add none but"),
     f"{APP}.securityContext.capabilities.drop": (["CHOWN"], "drop: [ALL]"),
-    f"{APP}.securityContext.runAsUser": (0, "other than root"),
+    f"{APP}.securityContext.runAsUser": (0, "by another user"),
     f"{APP}.securityContext.runAsNonRoot": (None, "set runAsNonRoot"),
     f"{APP}.securityContext.seccompProfile": ({"type": "Unconfined"}, "seccompProfile"),
     f"{APP}.securityContext.appArmorProfile": ({"type": "Unconfined"}, "appArmorProfile"),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import has_ended, why_stuck
+from netpolicy.cluster.pod_state import has_ended, why_stuck
 from netpolicy.render.layout import PREDATES_LABEL
 from netpolicy.render.pod.modes import first_container_of
 from tests.lab import REPOSITORY, images, manual, pods, registry, tools

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import wait_for_rollout
+from netpolicy.cluster.pod_state import wait_for_rollout
 from tests.lab import pods
 from tests.lab.example_agent import ask_agent, deliver
 from tests.lab.node import apply, get, kubectl

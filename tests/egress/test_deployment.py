@@ -6,7 +6,7 @@ from ipaddress import ip_address
 import pytest
 
 from netpolicy import Policy
-from netpolicy.cluster.workloads import container_state
+from netpolicy.cluster.pod_state import container_state
 from netpolicy.render.layout import FIREWALL
 from tests.lab import pods
 from tests.lab.example_agent import ask_agent, deliver

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import has_ended, wait_for_rollout
+from netpolicy.cluster.pod_state import has_ended, wait_for_rollout
 from netpolicy.render.layout import NO_EGRESS_LABEL, POD_SECURITY_LABEL, manifest
 from netpolicy.render.pod.containers import unprivileged
 from netpolicy.render.pod.modes import first_container_of

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from netpolicy.cluster.workloads import why_stuck
+from netpolicy.cluster.pod_state import why_stuck
 from netpolicy.render.layout import manifest
 from tests.lab import images, pods
 from tests.lab.command import netpolicy

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import container_state, is_ready
+from netpolicy.cluster.pod_state import container_state, is_ready
 from tests.lab import images, manual
 from tests.lab.cluster_services import REDIS, start_cluster_dns
 from tests.lab.command import netpolicy

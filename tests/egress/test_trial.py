@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import wait_for_rollout
+from netpolicy.cluster.pod_state import wait_for_rollout
 from netpolicy.render.layout import manifest
 from tests.lab import images, pods
 from tests.lab.cluster_services import start_redis

@@ -85,7 +85,7 @@ def test_putting_the_guard_on_and_taking_it_off_by_the_manual(world, node, verif
     assert [step[0] for step in off] == ["pulumi", "pulumi", "kubectl", "kubectl", "pulumi", "pulumi"]
 
     with steady_flow(world, address_of(name, workloads.NAME)):
-        assert f"new pods of Deployment {name}/theirs will be refused" in stack.pulumi("preview")
+        assert "new pods of Deployment theirs will be refused" in stack.pulumi("preview")
         stack.pulumi(*on[0][1:])
         assert "the guard is not enforced yet" in stack.up()
         kubectl("run", "-n", name, "unguarded", f"--image={images.BARE}", "--dry-run=server")

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import has_ended, is_ready, live_pods, wait_for_rollout
+from netpolicy.cluster.pod_state import has_ended, is_ready, live_pods, wait_for_rollout
 from netpolicy.core import ports
 from netpolicy.render.layout import labels, manifest
 from netpolicy.render.manifests.servers import mounted_config

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from netpolicy.cluster.api import Cluster
-from netpolicy.cluster.workloads import container_state, is_ready, wait_for_rollout
+from netpolicy.cluster.pod_state import container_state, is_ready, wait_for_rollout
 from netpolicy.render.layout import FIREWALL, GATE, NAME, NO_EGRESS_LABEL, POD_SECURITY_LABEL, manifest
 from tests.lab import images, manual, pods, sandboxes
 from tests.lab.cluster_services import start_redis

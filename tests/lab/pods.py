@@ -8,7 +8,7 @@ import testinfra
 
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.deployed import read_deployed
-from netpolicy.cluster.workloads import is_ready, live_pods
+from netpolicy.cluster.pod_state import is_ready, live_pods
 from netpolicy.core import ports
 from netpolicy.render.pod.spec import protect
 from netpolicy.verify.gateway import proxy_header

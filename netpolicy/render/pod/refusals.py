@@ -27,5 +27,7 @@ def refusals(
 
 
 def broken(bans: list[Ban], holder: Manifest, subject: str) -> list[str]:
-    offences = {ban.reason: [each for check in ban.checks for each in check.offences(holder)] for ban in bans}
+    offences = {
+        ban.reason: [each for condition in ban.conditions for each in condition.offences(holder)] for ban in bans
+    }
     return [f"{subject} has {' and '.join(found)} ({reason})" for reason, found in offences.items() if found]

@@ -14,7 +14,7 @@ from netpolicy.core.category import Category
 from netpolicy.core.document import PolicyError
 from netpolicy.core.policy import Policy
 from netpolicy.render.layout import Manifest
-from netpolicy.render.pod.security import Ban, Check, values_at
+from netpolicy.render.pod.security import Ban, Condition, values_at
 
 _NUMBER, _OCTET = "(0x[0-9a-f]*|[0-9]+)", "(0|[1-9][0-9]{0,2})"
 _HOSTS = rf"\[[^/]*\]|{_NUMBER}(\.{_NUMBER})+\.?|metadata\.google\.internal\.?"
@@ -115,7 +115,7 @@ def registry_ban(registries: Registries | None) -> Ban:
         found = dict.fromkeys(_images(pod["spec"]))
         return (f"the image {image}" for image in found if (at := registry_of(image)) and not admits(at))
 
-    return Ban(_REASON, [Check(registries.passes if registries else "", offences)])
+    return Ban(_REASON, [Condition(registries.passes if registries else "", offences)])
 
 
 def _images(spec: Manifest) -> Iterator[str]:

@@ -51,7 +51,7 @@ _APPARMOR_PREFIX, _APPARMOR_CONFINED = "container.apparmor.security.beta.", "^(r
 _IN_OUR_FOLDER = r"(^(\.?/)*etc/(\.?/)*|(^|/)\.\./(.*/)?)netpolicy(/|$)"  # however the path is spelled
 
 
-class Check(NamedTuple):
+class Condition(NamedTuple):
     """Of a container, which CEL calls `c`, or of a pod, which it calls `object`."""
 
     passes: str
@@ -60,11 +60,11 @@ class Check(NamedTuple):
 
 class Ban(NamedTuple):
     reason: str
-    checks: list[Check]
+    conditions: list[Condition]
 
     @property
     def passes(self) -> str:
-        return " && ".join(check.passes for check in self.checks)
+        return " && ".join(condition.passes for condition in self.conditions)
 
 
 def values_at(holder: Any, path: str) -> Iterator[Any]:
@@ -80,7 +80,7 @@ def values_at(holder: Any, path: str) -> Iterator[Any]:
         yield from values_at(each, rest)
 
 
-def _check(path: str, absent: object, test: str, offends: Callable[[Any], bool]) -> Check:
+def _condition(path: str, absent: object, test: str, offends: Callable[[Any], bool]) -> Condition:
     """`test` is the CEL that follows the value at `path`. The value counts as `absent` where it is not set."""
     root, _, fields = path.partition(".")
     outer, is_list, inner = fields.partition("[]")
@@ -90,15 +90,17 @@ def _check(path: str, absent: object, test: str, offends: Callable[[Any], bool])
     else:
         passes = f"{found}{fallback} {test}"
     name = fields.removeprefix("spec.").replace("[]", "")
-    return Check(passes, lambda holder: (f"{name}: {json.dumps(v)}" for v in values_at(holder, fields) if offends(v)))
+    return Condition(
+        passes, lambda holder: (f"{name}: {json.dumps(v)}" for v in values_at(holder, fields) if offends(v))
+    )
 
 
-def _only(path: str, *allowed: object) -> Check:
-    return _check(path, allowed[0], f"in {json.dumps(allowed)}", lambda value: value not in allowed)
+def _only(path: str, *allowed: object) -> Condition:
+    return _condition(path, allowed[0], f"in {json.dumps(allowed)}", lambda value: value not in allowed)
 
 
-def _never(path: str, banned: object, absent: object) -> Check:
-    return _check(path, absent, f"!= {json.dumps(banned)}", lambda value: value == banned)
+def _never(path: str, banned: object, absent: object) -> Condition:
+    return _condition(path, absent, f"!= {json.dumps(banned)}", lambda value: value == banned)
 
 
 def _context_bans(context: str, allow_root: bool) -> list[Ban]:
@@ -139,9 +141,9 @@ def _mounts_in_our_folder(container: Manifest) -> Iterator[str]:
             yield f"{mount.get('name')} at {mount['mountPath']}"
 
 
-def _outside_our_folder(path: str) -> Check:
+def _outside_our_folder(path: str) -> Condition:
     test = f".matches({json.dumps(_IN_OUR_FOLDER)}) == false"
-    return _check(path, "", test, lambda value: bool(re.search(_IN_OUR_FOLDER, value)))
+    return _condition(path, "", test, lambda value: bool(re.search(_IN_OUR_FOLDER, value)))
 
 
 def _volumes_of_our_name(pod: Manifest) -> Iterator[str]:
@@ -191,7 +193,7 @@ def pod_bans(allow_root: bool = False) -> list[Ban]:
         Ban(
             f"use no hostPath or other node-level volume; these are allowed: {', '.join(_VOLUMES)}",
             [
-                Check(
+                Condition(
                     f"object.spec.?volumes.orValue([]).all(v, {' || '.join(f'has(v.{kind})' for kind in _VOLUMES)})",
                     _node_volumes,
                 )
@@ -204,7 +206,7 @@ def pod_bans(allow_root: bool = False) -> list[Ban]:
         Ban(
             "remove the unconfined AppArmor annotation",
             [
-                Check(
+                Condition(
                     f"object.metadata.?annotations.orValue({{}}).all(k, !k.startsWith('{_APPARMOR_PREFIX}')"
                     f" || object.metadata.annotations[k].matches('{_APPARMOR_CONFINED}'))",
                     _unconfined_annotations,
@@ -220,7 +222,7 @@ def pod_bans(allow_root: bool = False) -> list[Ban]:
 
 NOT_SPARED = Ban(
     f"remove the label {PREDATES_LABEL}: it is for pods that ran before the guard came",
-    [Check(f"!('{PREDATES_LABEL}' in object.metadata.?labels.orValue({{}}))", _sparing_labels)],
+    [Condition(f"!('{PREDATES_LABEL}' in object.metadata.?labels.orValue({{}}))", _sparing_labels)],
 )
 
 NO_ROOM_FOR_THE_GUARD = [
@@ -235,7 +237,7 @@ def executor_container_bans(allow_root: bool) -> list[Ban]:
         Ban(
             f"mount nothing at or under {FOLDER}: the guard's policy is there",
             [
-                Check(
+                Condition(
                     f"c.?volumeMounts.orValue([]).all(m, !m.mountPath.contains('netpolicy') || {IS_OUR_MOUNT}"
                     f" || !m.mountPath.matches({json.dumps(_IN_OUR_FOLDER)}))",
                     _mounts_in_our_folder,
@@ -254,7 +256,7 @@ def executor_pod_bans(allow_root: bool) -> list[Ban]:
         Ban(
             f"the volume {NAME} is the guard's ConfigMap, and must not be altered",
             [
-                Check(
+                Condition(
                     f"object.spec.?volumes.orValue([]).all(v, v.name != '{NAME}'"
                     f" || v.?configMap.?name.orValue('') == '{NAME}' && !has(v.configMap.items))",
                     _volumes_of_our_name,
@@ -271,7 +273,7 @@ def no_gvisor(classes: Sequence[str]) -> Ban:
     test = f".matches({json.dumps(pattern)}) == false"
     return Ban(
         "the firewall does not load under gVisor: remove runtimeClassName, or deploy the guard with firewall: false",
-        [_check("object.spec.runtimeClassName", "", test, lambda name: bool(re.search(pattern, name)))],
+        [_condition("object.spec.runtimeClassName", "", test, lambda name: bool(re.search(pattern, name)))],
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from netpolicy.render.layout import Manifest
 
 
-class Workload(NamedTuple):
+class WorkloadKind(NamedTuple):
     version: str
     path: tuple[str, ...]
     """The keys that lead to the pod's template."""
@@ -15,12 +15,12 @@ class Workload(NamedTuple):
 
 _TEMPLATE = ("spec", "template")
 WORKLOADS = {
-    **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), Workload("apps/v1", _TEMPLATE)),
-    "Job": Workload("batch/v1", _TEMPLATE),
-    "CronJob": Workload("batch/v1", ("spec", "jobTemplate", *_TEMPLATE)),
-    "Pod": Workload("v1", ()),
-    "PodTemplate": Workload("v1", ("template",)),
-    "ReplicationController": Workload("v1", _TEMPLATE),
+    **dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), WorkloadKind("apps/v1", _TEMPLATE)),
+    "Job": WorkloadKind("batch/v1", _TEMPLATE),
+    "CronJob": WorkloadKind("batch/v1", ("spec", "jobTemplate", *_TEMPLATE)),
+    "Pod": WorkloadKind("v1", ()),
+    "PodTemplate": WorkloadKind("v1", ("template",)),
+    "ReplicationController": WorkloadKind("v1", _TEMPLATE),
 }
 _DATA_ALONE = ("ConfigMap", "CustomResourceDefinition", "Secret")
 _CONTAINER_NAME = re.compile(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?")

@@ -10,6 +10,7 @@ from netpolicy.cluster.api import ClusterError, wait_for
 from netpolicy.cluster.dry_runs import dry_run, plain_spec
 from netpolicy.cluster.obstacles import MAY_WIDEN, among_admission_rules, among_network_policies
 from netpolicy.cluster.pod_security import put_back
+from netpolicy.cluster.workloads import workloads_of
 from netpolicy.render.admission.validation import bound_to, resource_rule
 from netpolicy.render.layout import NO_EGRESS_LABEL, POD_SECURITY_LABEL, manifest
 from netpolicy.render.manifests.objects import manifests
@@ -71,7 +72,8 @@ class Namespace:
         wait_for("injection", lambda: "must be callback-guard" not in why_no_new_pod(self.cluster, guard))
 
     def obstacles(self, **facts):
-        return among_admission_rules(self.cluster, self.guard(**facts))
+        guard = self.guard(**facts)
+        return among_admission_rules(self.cluster, guard, workloads_of(self.cluster, guard.options.namespace))
 
 
 HOST_PID = plain_spec("app", SMALL) | {"hostPID": True}

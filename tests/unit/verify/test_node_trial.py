@@ -3,7 +3,7 @@
 import pytest
 
 from netpolicy.cluster.api import ClusterError
-from netpolicy.cluster.workloads import why_stuck
+from netpolicy.cluster.pod_state import why_stuck
 from netpolicy.render.layout import FIREWALL
 from netpolicy.verify.node_trial import naming_the_cause
 

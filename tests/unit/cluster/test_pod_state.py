@@ -2,7 +2,7 @@
 
 import pytest
 
-from netpolicy.cluster import workloads
+from netpolicy.cluster import pod_state
 from netpolicy.cluster.api import ClusterError
 from netpolicy.render.layout import manifest
 from tests.unit.cluster.fake import FakeCluster, running
@@ -27,7 +27,7 @@ def cluster_with(status, **container):
     ],
 )
 def test_a_stuck_rollout_gives_its_cause(monkeypatch, status, container, cause):
-    monkeypatch.setattr(workloads, "STUCK_SECONDS", -1)
-    workloads.wait_for_rollout(cluster_with({}, **container), "shop", "web", impatient=True)
+    monkeypatch.setattr(pod_state, "STUCK_SECONDS", -1)
+    pod_state.wait_for_rollout(cluster_with({}, **container), "shop", "web", impatient=True)
     with pytest.raises(ClusterError, match=f"Deployment shop/web does not roll out: .*{cause}"):
-        workloads.wait_for_rollout(cluster_with(status, **container), "shop", "web", impatient=True)
+        pod_state.wait_for_rollout(cluster_with(status, **container), "shop", "web", impatient=True)
