@@ -36,6 +36,8 @@ KUBELET_SYSCTLS = {
 }
 # kube-router 2.1.0 (which has reported security flaws: for the lab only) has three dual-stack faults. It names IPv6
 # sets without their prefix, refuses neighbour discovery, and restores stale copies of the other family's sets.
+# On a dual-stack node kube-router 2.1.0 names its IPv6 sets without their prefix, refuses neighbour discovery, and
+# restores stale copies of the other IP family's sets.
 ROUTER_WRAPPERS = {
     "ip6tables-restore": "sed 's/--match-set KUBE-/--match-set inet6:KUBE-/g; s/-j REJECT *$/! -p ipv6-icmp &/'"
     ' | /usr/sbin/ip6tables-restore "$@"',

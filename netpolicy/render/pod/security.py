@@ -22,10 +22,8 @@ _ROOTS_CAPABILITIES = (
     "SETUID", "SYS_CHROOT",
 )  # fmt: skip
 _OR_ALLOW_ROOT = "or deploy the guard with allow_root: true"
-WHY_NO_ROOT = (
-    "The guard sets runAsNonRoot, so an image that runs as root or as a named user does not start: "
-    f"set runAsUser, {_OR_ALLOW_ROOT}"
-)
+# `kubectl describe` cuts a longer annotation short.
+WHY_NO_ROOT = "The guard starts no image whose USER is root or a name: set runAsUser, or the guard's allow_root: true"
 GVISOR = "gvisor|runsc"
 _VOLUMES = (
     "configMap", "csi", "downwardAPI", "emptyDir", "ephemeral", "image", "persistentVolumeClaim", "projected", "secret",

@@ -14,10 +14,10 @@ from tests.integration.client.lab import DNS, HOOKS, OTHER, PRIVATE, PUBLIC4, UR
 from tests.integration.client.test_egress import DENIED
 from tests.integration.client.test_egress import middle as middle
 from tests.integration.client.test_egress import policy as policy
-from tests.lab.manual import blocks
+from tests.lab.manual import block
 from tests.unit.manual.test_examples import run, send_a_message
 
-[WITH_THE_SDKS_SENDER] = blocks("docs/http-client.md", "python")
+WITH_THE_SDKS_SENDER = block("docs/frameworks.md#a-sender-that-takes-only-an-http-client", "python")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The steps of docs/testing.md, each in a process of its own, on a machine that has nothing but itself."""
+"""The manual's steps for a laptop, each in a process of its own, on a machine that has nothing but itself."""
 
 import json
 import re
@@ -11,8 +11,9 @@ from tests.lab.manual import blocks
 from tests.lab.network import machine, within
 from tests.lab.waiting import eventually
 
-IN_THE_AGENT, RECEIVER, *_ = blocks("docs/testing.md", "python")
-[SEND] = blocks("docs/testing.md", "sh")
+PLACE = "docs/client.md#on-a-laptop"
+IN_THE_AGENT, RECEIVER = blocks(PLACE, "python")
+[SEND] = blocks(PLACE, "sh")
 
 
 @contextmanager

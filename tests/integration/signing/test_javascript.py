@@ -45,7 +45,7 @@ async def test_jose_verifies_from_the_jwks_alone(lab):
 
     agent = Receiver(AGENT)
     agent.reply = publish
-    [module] = blocks("docs/signatures.md", "js")
+    [module] = blocks("docs/signatures.md#other-receivers", "js")
     module = module.replace("https://agent.example.com/", issuer).replace("https://hooks.example.com/a2a", URL)
     env = os.environ | {"NODE_EXTRA_CA_CERTS": str(authority.certificate())}
     async with agent.serving(AGENT):

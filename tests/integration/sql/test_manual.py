@@ -1,4 +1,4 @@
-"""docs/replicas.md and docs/outbox.md, run as it is written."""
+"""What docs/production.md says of the store, run as it is written."""
 
 import ast
 import asyncio
@@ -23,13 +23,15 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from executor_client.sql import SqlStore
 from tests.integration.sql.conftest import HOST, NAMESERVER
 from tests.lab import authority
-from tests.lab.manual import blocks, text
+from tests.lab.manual import block, blocks, text
 from tests.unit.client.store_contract import LIMIT, callback
 from tests.unit.client.world import World
 from tests.unit.sql.sql_contract import NEW, OLD, callbacks, sql, until
 
-PAGE = "docs/replicas.md"
-SETTING_UP, ROTATING = blocks(PAGE, "python")
+PAGE = "docs/production.md"
+SETTING_UP, ROTATING, RESENDING = (
+    block(f"{PAGE}#{each}", "python") for each in ("the-store", "encryption", "failures")
+)
 
 
 async def command(url, *arguments):
@@ -131,14 +133,14 @@ async def test_resending_the_ends_that_were_missed(url):
         await client.send("task", b"progress")
         await client.send("task", b"end", final=True)
         await client.flush()
-        [heard, shown], [source] = blocks("docs/outbox.md", "json"), blocks("docs/outbox.md", "python")
+        heard, shown = blocks(f"{PAGE}#failures", "json")
         code, printed, _ = await command(url, "status", "--task", "task")
         assert (code, [*json.loads(printed)], len(json.loads(printed)["failures"])) == (0, [*json.loads(heard)], 2)
         assert "example.com" not in printed
         _, listed, _ = await command(url, "list", "--task", "task")
         assert [[*json.loads(line)] for line in listed.splitlines()] == [[*json.loads(shown)]] * 2
         world.status = 204
-        await eval(compile(source, "outbox.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {"store": client.store})
+        await eval(compile(RESENDING, PAGE, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {"store": client.store})
         await client.flush()
         assert world.bodies() == [b"end"]
         code, printed, errors = await command(

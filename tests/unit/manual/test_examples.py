@@ -12,22 +12,29 @@ from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.tasks import InMemoryTaskStore
 from a2a.types import SendMessageRequest
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
 from examples.agent.agent import Shouter, card
 from executor_client import engine
+from executor_client.a2a import PushGuard
 from executor_client.testing import FakeInternet
 from infra.config import parse_stack_config
 from netpolicy import Policy
 from netpolicy.cli.app import app
 from tests.lab import REPOSITORY
-from tests.lab.manual import PAGES, blocks
+from tests.lab.manual import PAGES, block, blocks
 
 URL = "https://hooks.example.com/a2a"
-WITH_THE_SDK, WITHOUT_THE_SDK = blocks("docs/client.md", "python")
+WITH_THE_SDK, WITHOUT_THE_SDK, IN_A_TEST, IN_THE_SAME_PROCESS = (
+    block(f"docs/client.md#{heading}", "python")
+    for heading in ("with-a2a-sdk", "without-the-sdk", "testing", "a-receiver-in-the-same-process")
+)
 
 
 def everywhere(language):
-    return [block for page in PAGES for block in blocks(page, language)]
+    return [each for page in PAGES for each in blocks(page, language)]
 
 
 async def run(source, **names):
@@ -72,9 +79,35 @@ async def test_without_the_sdk(internet):
     assert [json.loads(request.content)["state"] for request in internet.requests] == ["working", "completed"]
 
 
-@pytest.mark.parametrize("block", everywhere("yaml"), ids=lambda block: block.partition(":")[0])
-def test_settings_are_valid(block):
-    settings = yaml.safe_load(block)
+def running_on(task_store):
+    async def run_a_task(guard, callback_url):
+        await send_a_message(DefaultRequestHandler(Shouter(), task_store, card, **guard.handler_options), callback_url)
+
+    return run_a_task
+
+
+async def test_in_a_users_own_test():
+    task_store = InMemoryTaskStore()
+    names = await run(IN_A_TEST, task_store=task_store, run_a_task=running_on(task_store))
+    assert b"HELLO" in b"".join(request.content for request in names["internet"].requests)
+
+
+async def test_a_receiver_in_the_same_process():
+    async def receive(request):
+        events.append(await request.json())
+        return JSONResponse({})
+
+    events, reports, task_store = [], [], InMemoryTaskStore()
+    exec(IN_THE_SAME_PROCESS, names := {"receiver_app": Starlette(routes=[Route("/a2a", receive, methods=["POST"])])})
+    async with PushGuard(task_store, network=names["internet"], on_report=reports.append) as guard:
+        await running_on(task_store)(guard, URL)
+    assert "TASK_STATE_COMPLETED" in str(events[-1])
+    assert {report.category for report in reports} == {"registered", "delivered"}
+
+
+@pytest.mark.parametrize("text", everywhere("yaml"), ids=lambda text: text.partition(":")[0])
+def test_settings_are_valid(text):
+    settings = yaml.safe_load(text)
     if config := settings.get("config"):
         as_pulumi_does = {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()}
         assert parse_stack_config("a2a-callback-guard", as_pulumi_does).executor
@@ -84,8 +117,7 @@ def test_settings_are_valid(block):
 
 def test_the_console_shows_what_is_printed(netpolicy, monkeypatch):
     monkeypatch.chdir(REPOSITORY)
-    [block] = everywhere("console")
-    command, _, printed = block.partition("\n")
+    command, _, printed = block("docs/policy.md#checking-a-url", "console").partition("\n")
     assert netpolicy(*shlex.split(command)[2:]) == (1, printed, "")
 
 
@@ -95,4 +127,4 @@ def test_commands_take_the_options_that_are_shown(monkeypatch):
     lines = [shlex.split(line, comments=True) for line in script.splitlines()]
     ours = [words[1 : [*words, "|"].index("|")] for words in lines if words and words[0].endswith("netpolicy")]
     commands = typer.main.get_command(app).commands
-    assert {commands[name].make_context(name, arguments).info_name for name, *arguments in ours} >= {"init", "verify"}
+    assert {commands[name].make_context(name, arguments).info_name for name, *arguments in ours} >= {"run", "verify"}

@@ -6,14 +6,10 @@ import pytest
 
 from executor_client import Limits, Outcome
 from infra.config import ExecutorConfig, StackConfig
-from netpolicy import Category
+from netpolicy import Category, Policy
 from netpolicy.render.server_options import ServerOptions
 from tests.lab import REPOSITORY
-from tests.lab.manual import PAGES, text
-
-
-def anchor_of(heading):
-    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+from tests.lab.manual import PAGES, anchor_of, section, text
 
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md", "SECURITY.md"])
@@ -32,18 +28,17 @@ def test_links_lead_to_files_headings_and_tests(page):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("docs/operations.md", [*Category, *Outcome]),
-        (
-            "docs/configuration.md",
-            [*StackConfig.model_fields, *ExecutorConfig.model_fields, *ServerOptions.model_fields],
-        ),
-        ("docs/client.md", Limits.model_fields),
+        ("docs/reference.md#categories", [*Category, *Outcome]),
+        ("docs/policy.md#keys", Policy.model_fields),
+        ("docs/cluster.md#stack-keys", StackConfig.model_fields.keys() - Policy.model_fields.keys()),
+        ("docs/cluster.md#stack-keys", [*ExecutorConfig.model_fields, *ServerOptions.model_fields]),
+        ("docs/client.md#limits", Limits.model_fields),
     ],
-    ids=["categories", "keys", "limits"],
+    ids=["categories", "policy keys", "stack keys", "their keys", "limits"],
 )
 def test_nothing_is_left_out(page, names):
-    assert [name for name in names if f"`{name}`" not in text(page)] == []
+    assert [name for name in names if f"`{name}`" not in section(page)] == []
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page for page in PAGES[1:] if f"]({page}) |" not in text("README.md")] == []
+    assert [page for page in PAGES[1:] if f"]({page})" not in text("README.md")] == []

@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from executor_client.signing import published_keys
 from tests.lab import REPOSITORY
-from tests.lab.manual import blocks
+from tests.lab.manual import block
 from tests.unit.signing.parties import BODY, URL, key, pem, signed
 
 
@@ -20,7 +20,9 @@ def run(source, **names):
 
 
 async def test_the_receiver_takes_what_the_agent_signs(monkeypatch):
-    for_the_agent, for_the_receiver = blocks("docs/signatures.md", "python")
+    for_the_agent, for_the_receiver = (
+        block(f"docs/signatures.md#for-the-{side}s-author", "python") for side in ("agent", "receiver")
+    )
     monkeypatch.setenv("SIGNING_KEYS", pem(key()))
     agent, applied = run(for_the_agent, task_store=InMemoryTaskStore(), app=Starlette()), []
 

@@ -3,7 +3,7 @@
 from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser
 from starlette.middleware.authentication import AuthenticationMiddleware
 
-from tests.lab.manual import blocks
+from tests.lab.manual import block
 
 
 class NamedInAHeader(AuthenticationBackend):
@@ -17,8 +17,8 @@ def authenticated(app):
     return AuthenticationMiddleware(app, NamedInAHeader())
 
 
-def recipe(word, **names):
-    """The names that the one recipe with this word leaves behind."""
-    [source] = [block for block in blocks("docs/frameworks.md", "python") if word in block]
+def recipe(heading, **names):
+    """The names that the recipe under this heading leaves behind."""
+    source = block(f"docs/frameworks.md#{heading}", "python")
     exec(source, names)
     return names

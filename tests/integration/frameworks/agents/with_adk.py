@@ -27,7 +27,7 @@ class Shouting(BaseLlm):
 
 
 runner = InMemoryRunner(Agent(name="shouter", description="Shouts.", model=Shouting(model="fake")))
-names = recipe("google.adk", runner=runner)
+names = recipe("google-adk", runner=runner)
 
 
 @asynccontextmanager

@@ -19,7 +19,7 @@ from executor_client.a2a.sdk_0_3.tasks import owner_digest
 from executor_client.sql import SqlStore
 from tests.integration.client.lab import DNS, URL
 from tests.integration.frameworks.sdk_0_3.agent import Guard, Scripted, caller, config, for_task, message, states
-from tests.lab.manual import blocks
+from tests.lab.manual import block
 
 OWNER = "a2a-callback-guard/owner"
 
@@ -49,7 +49,7 @@ async def test_the_manuals_lines(lab, monkeypatch, tmp_path):
 
     (tmp_path / "policy.yaml").write_text(f"resolver: [{DNS}]")
     monkeypatch.setenv("NETPOLICY_FILE", str(tmp_path / "policy.yaml"))
-    [source] = [block for block in blocks("docs/frameworks.md", "python") if "await serve" in block]
+    source = block("docs/frameworks.md#the-older-sdk", "python")
     names = {"task_store": InMemoryTaskStore(), "executor": Scripted(), "serve": serve}
     await eval(compile(source, "the manual", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
     assert states(lab.receiver.requests)[-1] == "completed"
