@@ -135,4 +135,9 @@ def test_a9_a_denied_callbacks_hostname_appears_nowhere(world, executor, deploye
 
     eventually(both_are_told, 60, pause=1)
     logs = [kubectl("logs", "-n", pod.namespace, pod.name) for pod in (executor, *pods.ready_pods("agents-guard"))]
-    assert secret not in "".join([*logs, json.dumps(denials())]).lower()
+    told, audit = (
+        manual.follow(f"docs/operations.md#{each}").stdout for each in ("why-a-call-failed", "the-audit-log")
+    )
+    assert "a callback to 192.168.7.8" in told
+    assert "to=192.168.7.8" in audit
+    assert secret not in "".join([*logs, told, audit, json.dumps(denials())]).lower()

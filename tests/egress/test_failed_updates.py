@@ -103,8 +103,7 @@ def test_servers_a_dead_upstream_and_pulumi_is_killed(world, failing):
     eventually(lambda: not new_pods(), pause=1)
     with going_wrong(world, failing, upstreams=[{"address": "9.9.9.9", "tls_name": "dns.example"}]):
         failing.interrupted_up(signal.SIGKILL, when=new_pods)
-        failing.pulumi("cancel", "--yes")
-        failing.pulumi("refresh", "--yes", "--skip-preview", "--clear-pending-creates")
+        failing.follow("docs/operations.md#rolling-back", {"pulumi up": "true"})  # that follows, on the earlier config
         # A server of the old config can be replaced too, and it asks its upstream afresh.
         old = pods.ready_pods(SERVERS, component="resolver")
         kubectl("delete", "pod", "-n", SERVERS, old[0].name, "--wait=false")

@@ -130,6 +130,12 @@ def survey(node, tmp_path_factory):
         kubectl("delete", "clusterrole,clusterrolebinding", *ROLES, "--ignore-not-found")
 
 
+def test_as_the_manual_shows_it(survey, tmp_path):
+    (tmp_path / "policy.yaml").write_text("{}")
+    done = manual.follow("docs/cluster.md#the-survey", {"agents": NAMESPACE, "300": 1}, cwd=tmp_path)
+    assert (done.returncode, f'"service": "{CACHE}/redis"' in done.stdout) == (1, True), done.stderr
+
+
 def test_it_finds_what_would_break_and_the_exceptions_open_what_they_can(survey, tmp_path):
     before = ready_pods(NAMESPACE, 2)
     report = survey(NAMESPACE)
@@ -137,7 +143,7 @@ def test_it_finds_what_would_break_and_the_exceptions_open_what_they_can(survey,
     assert (report["watched"], report["not_running"]) == (["Deployment agent", "Pod root"], ["CronJob backup"])
     assert list(report["refused"]) == ["CronJob backup", "Pod root"]
     assert "privileged" in report["refused"]["CronJob backup"][0]
-    assert "runs as root" in report["refused"]["Pod root"][0]
+    assert "USER is root" in report["refused"]["Pod root"][0]
     assert report["public_https"] == {PUBLIC6: ["Deployment agent"]}
     assert [(entry.get("service") or entry["host"], entry["port"]) for entry in report["exceptions"]] == [
         (f"{CACHE}/redis", 6379),

@@ -6,7 +6,6 @@ import shlex
 import pytest
 
 from tests.lab import images, manual, pods, sizes, workloads
-from tests.lab.command import netpolicy
 from tests.lab.example_agent import ask_agent, deliver
 from tests.lab.flow import address_of, steady_flow
 from tests.lab.node import apply, get, guard_objects, kubectl
@@ -125,11 +124,12 @@ def test_the_stacks_own_executor_outlives_a_removal(node):
 
 
 def test_what_render_writes_can_be_applied_with_kubectl(world, node, verify, tmp_path):
-    addresses = {"resolver": 53, "gateway": 44, "canary": 99}
-    options = [f"--{role}={a}" for role, n in addresses.items() for a in (f"34.118.224.{n}", f"fd00:96::{n}")]
-    done = netpolicy("render", "-n", "by-hand", "--image", images.GUARD, "--discover", "--out", tmp_path, *options)
+    (tmp_path / "policy.yaml").write_text("{}")
+    instead = {"registry.example.com/callback-guard:1": f"{images.GUARD} --namespace by-hand"}
+    for role, number in {"resolver": 53, "gateway": 44, "canary": 99}.items():
+        instead[f"10.96.0.{number}"] = f"34.118.224.{number} --{role} fd00:96::{number}"
+    done = manual.follow("docs/cluster.md#without-pulumi", instead, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    kubectl("apply", "--server-side", "--filename", tmp_path)
     try:
         for role in ("resolver", "gateway"):
             kubectl("rollout", "status", "-n", "by-hand-guard", f"deployment/{role}", "--timeout=120s")
@@ -137,4 +137,4 @@ def test_what_render_writes_can_be_applied_with_kubectl(world, node, verify, tmp
         assert (report["failures"], report["notes"]) == ({}, [])
         assert get("service", "-n", "by-hand-guard", "resolver")["spec"]["clusterIP"] == "34.118.224.53"
     finally:
-        kubectl("delete", "--filename", tmp_path, "--wait=false")
+        kubectl("delete", "--filename", tmp_path / "rendered", "--wait=false")

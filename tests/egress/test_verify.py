@@ -1,9 +1,8 @@
 """`netpolicy verify` against the cluster."""
 
 import os
-import subprocess
 
-from tests.lab import images, pods
+from tests.lab import images, manual, pods
 from tests.lab.node import apply, get, kubectl
 from tests.lab.world import CALLBACK_URL
 
@@ -50,8 +49,17 @@ def test_drift_and_addresses_that_are_not_denied(stack, verify, tmp_path):
     }
 
 
+def test_as_the_manual_shows_it(executor, tmp_path):
+    done = manual.follow(
+        "docs/operations.md#verifying", {"https://hooks.example.com/verify": CALLBACK_URL}, cwd=tmp_path
+    )
+    assert (done.returncode, "the guard holds" in done.stdout) == (0, True), done.stdout
+    assert 'failures="0"' in (tmp_path / "report.xml").read_text()
+
+
 def test_the_testinfra_suite(executor, tmp_path):
-    command = ["pytest", "--pyargs", "netpolicy.verify.suite", f"--hosts={executor.url}"]
     env = os.environ | {"NETPOLICY_CALLBACK_URL": CALLBACK_URL}
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    done = manual.follow(
+        "docs/operations.md#as-a-testinfra-suite", {"executor-7d9c": executor.name}, cwd=tmp_path, env=env
+    )
     assert (done.returncode, " 8 passed " in done.stdout) == (0, True), done.stdout

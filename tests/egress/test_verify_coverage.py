@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 
 import pytest
-import yaml
 
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.pod_state import has_ended, is_ready, live_pods, wait_for_rollout
@@ -127,11 +126,12 @@ def scheduled_run(name):
 @contextmanager
 def scheduled(stack):
     before = stack.file.read_text()
-    settings = yaml.safe_load(before)
-    settings["config"][f"{stack.project}:verify_schedule"] = "0 0 30 2 *"  # never: the test starts each run
-    stack.file.write_text(yaml.safe_dump(settings))
+    never = {"17 * * * *": "0 0 30 2 *"}  # the test starts each run
     try:
-        assert "the guard holds" in stack.up()
+        printed = stack.follow(
+            "docs/operations.md#on-a-schedule", never | {"https://hooks.example.com/verify": CALLBACK_URL}
+        )
+        assert "the guard holds" in printed
         yield
     finally:
         stack.file.write_text(before)

@@ -233,8 +233,8 @@ def test_partners_exceptions_a_trial_and_the_commands(world, gated, executor, tm
 @pytest.mark.long
 def test_the_mode_changes_either_way_under_load(world, gated, verify):
     def change(firewall):
-        gated.configure(**SETTINGS | {"firewall": firewall})
-        assert "are still served and admitted" in gated.up()
+        printed = gated.follow("docs/sandboxes.md#without-the-firewall", {"false": str(firewall).lower()})
+        assert "are still served and admitted" in printed
         kubectl("rollout", "restart", "-n", NAMESPACE, "deployment/attacker")
         wait_for_rollout(Cluster(), NAMESPACE, "attacker")
         eventually(lambda: first_containers(NAMESPACE) - {f"{NAME}-forwarder"} == {FIREWALL if firewall else GATE})

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 
 from tests.lab import REPOSITORY
 
@@ -44,3 +45,17 @@ def commands(place, *start, namespace="agents", image="registry.example.com/call
     script = block(place, "sh").replace("registry.example.com/callback-guard:1", image)
     lines = (shlex.split(line, comments=True) for line in re.sub(r"(?<=[ .])agents", namespace, script).splitlines())
     return [words[1:] for words in lines if tuple(words[: len(start)]) == start]
+
+
+def script(place, instead=None):
+    """The one under that heading. `instead` gives the lab's value for each example value in it."""
+    found = block(place, "sh")
+    for example, ours in (instead or {}).items():
+        assert example in found, f"{place} no longer has {example}"
+        found = found.replace(example, str(ours))
+    return found
+
+
+def follow(place, instead=None, **options):
+    """Runs it as its reader would, up to the first command that fails."""
+    return subprocess.run(["bash", "-ec", script(place, instead)], capture_output=True, text=True, **options)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.lab import REPOSITORY, images, release, tools
+from tests.lab import REPOSITORY, images, manual, release, tools
 from tests.lab.cache import run
 from tests.lab.sealed import SCRATCH
 from tests.lab.waiting import eventually
@@ -56,6 +56,17 @@ class Stack:
 
     def pulumi(self, *arguments):
         return run(*self.command(*arguments), cwd=self.folder, env=_environment() | self.variables)
+
+    def follow(self, place, instead=None):
+        """Run the manual's commands under that heading on this stack, and answer Pulumi's questions with yes."""
+        unattended = """pulumi() {
+            case $1 in up | refresh) set -- "$@" --skip-preview ;; esac
+            case $1 in up | refresh | cancel) set -- "$@" --yes ;; esac
+            command pulumi "$@" --stack "$STACK" --non-interactive --color=never
+        }
+        """
+        env = _environment() | self.variables | {"STACK": self.name}
+        return run("bash", "-ec", unattended + manual.script(place, instead), cwd=self.folder, env=env)
 
     def configure(self, **config):
         """Replace the stack's config. The guard's image and a namespace named after the stack are the defaults."""

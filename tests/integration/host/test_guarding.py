@@ -1,11 +1,13 @@
 """What a guarded command reaches, and what it does not."""
 
 import json
+import shlex
 import socket
 from contextlib import contextmanager
 
 import pytest
 
+from tests.lab import manual
 from tests.lab.cache import run
 from tests.lab.example_agent import deliver
 from tests.lab.host import NAME, PINNING, PUBLIC_ADDRESS, decoys_tried, statuses
@@ -50,6 +52,17 @@ def test_v2_the_example_agent_delivers_over_both_families(world, anyone, policy)
         assert deliver(world, anyone.addresses[0], "v4.partner.example").server == PUBLIC4
         assert deliver(world, anyone.addresses[0], "v6.partner.example").server == PUBLIC6
     assert world.decoy_packets() == {}
+
+
+@pytest.mark.parametrize("place", ["README.md#in-brief", "docs/host.md#guarding-a-command-on-a-linux-host"])
+def test_as_the_manual_shows_it(host, place):
+    instead = {"policy.yaml": "examples/policy.yaml", "agent.py": "examples/agent/agent.py"}
+    _, _, *arguments = shlex.split(manual.script(place, instead).splitlines()[-1])
+    with host.start_guarded(*arguments) as process:
+        try:
+            eventually(lambda: "Shouter" in host.run("curl", "localhost:8080/.well-known/agent-card.json").stdout)
+        finally:
+            process.kill()
 
 
 def test_without_a_policy_it_is_public_https_and_nothing_else(host):

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from netpolicy import Policy
+from tests.lab import manual
 from tests.lab.cache import run
 from tests.lab.command import netpolicy
 from tests.lab.gateway import running_gateway, running_resolver
@@ -47,6 +48,12 @@ def nft(command):
 def failures(done):
     assert done.returncode == 1, done.stderr
     return {check["name"]: check["detail"] for check in json.loads(done.stdout)["checks"] if check["status"] == "fail"}
+
+
+def test_as_the_manual_shows_it(verify, policy_file):
+    instead = {"policy.yaml": policy_file, "https://hooks.example.com/verify": CALLBACK_URL}
+    done = manual.follow("docs/host.md#a-namespace-of-your-own", instead)
+    assert (done.returncode, "the guard holds" in done.stdout) == (0, True), done.stderr
 
 
 def test_v2_one_callback_arrives_and_the_rest_is_denied(world, verify, tmp_path):

@@ -23,7 +23,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from executor_client.sql import SqlStore
 from tests.integration.sql.conftest import HOST, NAMESERVER
 from tests.lab import authority
-from tests.lab.manual import block, blocks, text
+from tests.lab.manual import block, blocks, follow, text
 from tests.unit.client.store_contract import LIMIT, callback
 from tests.unit.client.world import World
 from tests.unit.sql.sql_contract import NEW, OLD, callbacks, sql, until
@@ -124,6 +124,22 @@ async def test_expiring_callbacks(url):
         async with eval(example, {"SqlStore": SqlStore, "timedelta": timedelta, "url": url, "keys": OLD}):
             await until(one_is_gone)
         assert await store.list("task") == [callback(config_id="29 days old")]
+
+
+async def test_the_commands_for_failures(url):
+    async with World(url) as world:
+        await world.register(client := await world.start())
+        world.status = 401
+        await client.send("task", b"end", final=True)
+        await client.flush()
+        world.status, env = 204, os.environ | {"CALLBACK_DATABASE_URL": url, "CALLBACK_KEYS": OLD}
+        done = await asyncio.to_thread(follow, f"{PAGE}#failures", {"7f3a": "task"}, env=env)
+        assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "1 queued again"), done.stderr
+
+        async def it_arrived():
+            return world.bodies() == [b"end"]
+
+        await until(it_arrived)
 
 
 async def test_resending_the_ends_that_were_missed(url):
