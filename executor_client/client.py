@@ -67,7 +67,7 @@ class CallbackClient:
         self._engine.now()
         await self._engine.wait_for_room(task_id, _size_of(body, size))
         self.publish(task_id, body, final=final, size=size)
-        await self._engine.stored(task_id)
+        await self._engine.store.stored(task_id)
 
     def end(self, task_id: str) -> None:
         """Remove the callbacks of a task that ends without a final event, once its other events are out."""

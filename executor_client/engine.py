@@ -19,6 +19,8 @@ from executor_client.delivery.store import Client, Store
 from executor_client.delivery.worker import Worker
 from netpolicy.core.policy import Policy
 
+_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 0.001, 0.1  # between a publisher's looks at a full queue
+
 
 class Engine:
     def __init__(
@@ -93,13 +95,11 @@ class Engine:
         elif not event.publication.is_silent:
             self.report(Report("delivery", Outcome.SHUTDOWN, task_id, "", kind=event.kind, last=event.final))
 
-    async def stored(self, task_id: str) -> None:
-        await asyncio.sleep(0)  # lets deliveries run beside a publisher that never yields
-        await self.store.stored(task_id)
-
     async def wait_for_room(self, task_id: str, size: int) -> None:
+        seconds = _FIRST_LOOK_SECONDS
         while not self._is_closed and not await self.store.has_room(task_id, size):
-            await self._worker.moved(task_id)
+            await asyncio.sleep(seconds)
+            seconds = min(2 * seconds, _LOOK_SECONDS)
 
     async def flush(self) -> int:
         self.now()

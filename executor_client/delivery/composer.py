@@ -47,8 +47,6 @@ def unsent(events: Sequence[Event], receiver: Receiver, left_out: Outcome | None
 
 class Composer:
     encoding = OPAQUE
-    joins_events = False
-    """Whether one request can stand for several events."""
 
     def wants_latest_only(self, callback: Callback) -> bool:
         """Whether each request holds the whole task, so that an event supersedes the progress before it."""

@@ -1,6 +1,6 @@
 """An event that waits to be delivered: a plain value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import StrEnum
 from itertools import count
 from typing import NamedTuple
@@ -53,6 +53,8 @@ class Publication(NamedTuple):
     """The task had artifacts or metadata before the event, which a new callback lacks."""
     follows_gap: bool = False
     """The task gained content that no event holds."""
+    follows_losses: int = 0
+    """How many events were lost just before it. Each uses up a sequence number."""
     may_repeat: bool = False
     """An end that a callback may have been given already."""
     lingers: bool = False
@@ -116,13 +118,3 @@ def new_event_id() -> int:
 
 def silent_end(now: float) -> Event:
     return Event(new_event_id(), _OPAQUE, b"", 0, now, final=True, publication=Publication(is_silent=True))
-
-
-def one_request(events: Sequence[Event]) -> Sequence[Event]:
-    """As far as one request may reach: through the first end or interruption. A resent event goes alone."""
-    for index, event in enumerate(events):
-        if event.resent:
-            return events[: index or 1]
-        if event.must_deliver:
-            return events[: index + 1]
-    return events

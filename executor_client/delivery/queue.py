@@ -1,10 +1,8 @@
-"""One callback's queue, without its events: all that changes it, for every store. Nothing here does I/O.
-
-A store loads a Queue, calls its methods, and saves it together with the events that were added or removed.
+"""One callback's queue: all that changes it, for every store. Nothing here does I/O.
 
     State    Event                                    Next
     IDLE     add                                      DUE
-    IDLE     close                                    CLOSED
+    IDLE     the task ends without an event           CLOSED
     DUE      begin                                    LEASED
     LEASED   settle, and no event is left             IDLE, or CLOSED after the task's end
     LEASED   settle, with a wait                      WAITING
@@ -13,28 +11,31 @@ A store loads a Queue, calls its methods, and saves it together with the events 
              at the same URL, or a new end
     CLOSED   an update, or a resend                   IDLE, or DUE
 
-A Delivery is new until `begin` records it. It is then started, and `settle` ends it or keeps it for a retry.
+`begin` opens a Delivery, or takes up the open one. `settle` ends it, or keeps it open for a retry.
 
-Invariants: an attempt is counted before it is made. `begin` succeeds only if nothing but `add` has happened since the
-queue was read. A queue whose task has ended accepts no event.
+Invariants: an attempt is counted before its request is even composed. The events of a lease stay in the queue until it
+is settled. A queue whose task has ended accepts no event.
 
 A database keeps Queue, Delivery and Receiver as JSON: add fields at the end, with defaults, and rename none.
 """
 
-import random
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from enum import Enum, StrEnum, auto
-from operator import attrgetter
+from enum import Enum, auto
+from itertools import islice
 from typing import NamedTuple
 
-from executor_client.core.callbacks import Key
+from executor_client.core.callbacks import Callback
+from executor_client.core.limits import MIB
+from executor_client.core.outcome import Outcome
 from executor_client.delivery.events import Event, Resent
 
 LEASE_SECONDS = 25
+WINDOW_EVENTS, WINDOW_BYTES = 1024, 4 * MIB  # from which one request is composed
+CROWDED = 3 / 4  # of a bound: from here on, receivers catch up and publishers wait
 _CLOCK_SECONDS = 0.001  # timers and clocks round differently
-_PUBLISHERS_REMEMBERED = 8
 
 
 class State(Enum):
@@ -71,18 +72,32 @@ class Contents(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    """A request that has had an attempt. From its events, `receiver` and `catching_up` it can be composed again."""
+    """All that a request is composed from, so that any process composes the same one."""
 
     id: str
     sequence: int
-    contents: Contents
+    positions: Sequence[int]
     receiver: Receiver
     catching_up: bool
     attempts: int = 0
-    is_under_way: bool = False
-    """The last attempt has no known result. If a worker finds this, the process that made the attempt has stopped."""
+    was_interrupted: bool = False
+    """The process that made its last attempt has stopped, and left no result."""
+    contents: Contents | None = None
+    """Known once an attempt has been settled."""
     is_restated: bool = False
-    """As are all of its events."""
+    """As are all the events of those contents."""
+
+
+class Lease(NamedTuple):
+    """The right to one attempt at a delivery."""
+
+    id: str
+    callback: Callback
+    delivery: Delivery
+    events: Sequence[Event]
+    waiting: int
+    delivered_through: int
+    is_gone: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,13 +120,7 @@ class Failure(NamedTuple):
 
     event: Event
     sent: Resent
-    category: StrEnum
-    status: int | None
-    attempts: int
-
-    def described(self, key: Key, now: datetime) -> FailedDelivery:
-        ids, event = (self.sent.delivery_id, key.task_id, key.config_id), self.event
-        return FailedDelivery(*ids, now, str(self.category), self.status, self.attempts, event.kind.value, event.final)
+    described: FailedDelivery
 
 
 class Settlement(NamedTuple):
@@ -128,27 +137,32 @@ class Settlement(NamedTuple):
     yields: bool = False
     """The wait is for progress, and no end or interruption is to wait behind it."""
     failures: Sequence[Failure] = ()
-    unused_sequence: int = 0
-    """A number that was taken for a request which a plugin then skipped."""
+    uses_number: bool = True
+    """False if the receiver is not to miss the sequence number that `begin` took."""
     wants_task: bool = False
     is_stuck: bool = False
     is_gone: bool = False
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Queue:
-    last_position: int = 0
+    """A store extends `add` and `remove`, to keep track of the events."""
+
+    callback: Callback
+    events: dict[int, Event] = field(default_factory=dict)
+    """The oldest that wait, by position. A database reads as many as a change needs."""
+    losses: list[tuple[Outcome, Event]] = field(default_factory=list)
+    """For the store to report, once the change has taken effect."""
     waiting: int = 0
     size: int = 0
-    sequence: int = 0
-    """The last number that was given to a delivery, or used up by a lost event."""
-    revision: int = 0
-    registrations: int = 0
     due_at: float | None = None
     """By the store's clock: the end of a lease or of a wait. None if no event waits."""
+    last_position: int = 0
+    sequence: int = 0
+    """The last number that was given to a delivery, or used up by a lost event."""
     lease: str = ""
     delivery: Delivery | None = None
-    receiver: Receiver = field(default_factory=Receiver)
+    receiver: Receiver = Receiver()  # noqa: RUF009 - it is immutable
     urgent_through: int = 0
     """The position of the last end or interruption, while it waits."""
     end_position: int = 0
@@ -157,6 +171,8 @@ class Queue:
     """The position, as first queued, of the newest event that has reached the receiver."""
     wants_task: bool = False
     """The next event is to bring the whole task."""
+    was_updated: bool = False
+    """Since the last `begin`."""
     is_stuck: bool = False
     """The receiver is making no progress, so no publisher waits for it."""
     is_gone: bool = False
@@ -164,13 +180,6 @@ class Queue:
     has_ended: bool = False
     has_heard_end: bool = False
     lingers: bool = False
-    signer: str | None = None
-    """A digest of the issuer of the process that added the last event."""
-    publishers: dict[str, int] | None = None
-    """The last event from each of the latest processes, which may not know that their commit succeeded."""
-
-    def copy(self) -> "Queue":
-        return Queue(*_FIELDS(self))
 
     def state(self, now: float) -> State:
         if self.due_at is None:
@@ -184,39 +193,46 @@ class Queue:
         return self.has_ended and not self.waiting and not self.lingers
 
     @property
-    def in_use(self) -> tuple[int, ...]:
-        return self.delivery.contents.positions if self.delivery else ()
+    def in_use(self) -> Collection[int]:
+        return set(self.delivery.positions) if self.delivery else ()
 
-    def is_news(self, publisher: str, event: Event) -> bool:
-        """False if this was asked of the event before."""
-        known = self.publishers or {}
-        if event.id <= known.get(publisher, 0):
-            return False
-        others = [each for each in known.items() if each[0] != publisher]
-        self.publishers = dict([*others[1 - _PUBLISHERS_REMEMBERED :], (publisher, event.id)])
-        return True
+    def on_registered(self, callback: Callback, now: float) -> None:
+        self.callback, self.was_updated = callback, True
+        self.has_ended = self.has_heard_end = self.lingers = False
+        self.give_another_chance(now)
+
+    def give_another_chance(self, now: float) -> None:
+        self.is_gone = self.is_stuck = False
+        self.hurry(now)
+
+    def hurry(self, now: float) -> None:
+        if self.state(now) is State.WAITING:
+            self.due_at = now
+
+    # Events
 
     def accepts(self, event: Event) -> bool:
         """Whether a published event is to be added. This notes what it says of the task either way."""
-        publication = event.publication
-        had_ended = self.has_ended
+        publication, had_ended = event.publication, self.has_ended
+        self.sequence += publication.follows_losses
         if event.final:
             self.has_ended, self.lingers = True, publication.lingers and (self.lingers or not had_ended)
         if had_ended or publication.is_silent or (publication.may_repeat and self.end_position):
             return False
         is_wasted = self.is_gone and event.is_replaceable
         if publication.follows_gap or is_wasted or (publication.follows_content and not self.last_position):
-            self.note_gap(self.last_position + 1)
+            self._note_gap(self.last_position + 1)
         return not is_wasted
 
     def add(self, event: Event, now: float) -> None:
         """The event has the next position."""
+        if len(self.events) == self.waiting:
+            self.events[event.position] = event
         self.last_position = event.position
         self.waiting += 1
         self.size += event.size
         if self.due_at is None:
-            # So that nothing read before matches it, even if the callback was made anew or a commit was lost.
-            self.due_at, self.revision = now, random.getrandbits(48)
+            self.due_at = now
         if event.task:
             self.wants_task = False
         if event.final and not event.resent:
@@ -226,82 +242,123 @@ class Queue:
             if self.delivery and self.delivery.is_restated:
                 self.hurry(now)
 
-    def drop(self, events: Sequence[Event], now: float) -> None:
-        """They were removed to make room. A lost one uses up a number."""
-        for event in events:
-            self.sequence += not event.is_replaceable
-            if event.recoverable:
-                self.note_gap(event.position)
-            if event.position in self.in_use:
-                self.delivery = None
-                self.hurry(now)
-        self.remove(events)
-
-    def remove(self, events: Sequence[Event]) -> None:
-        self.revision += 1
-        for event in events:
-            self.waiting -= 1
-            self.size -= event.size
-            if event.position == self.urgent_through:
-                self.urgent_through = 0
-            if event.position == self.end_position:
-                self.end_position = 0
+    def remove(self, event: Event) -> None:
+        self.events.pop(event.position, None)
+        self.waiting -= 1
+        self.size -= event.size
+        if event.position == self.urgent_through:
+            self.urgent_through = 0
+        if event.position == self.end_position:
+            self.end_position = 0
         if not self.waiting:
             self.due_at = None
 
-    def note_gap(self, position: int) -> None:
+    def expendable(self) -> list[Event]:
+        """The events that are not being sent, in the order in which they make room: progress first."""
+        being_sent = self.in_use if self.lease else ()
+        events = (event for event in self.events.values() if event.position not in being_sent)
+        return sorted(events, key=lambda event: event.must_deliver)
+
+    def drop(self, event: Event, now: float) -> None:
+        """To make room. If no later event makes up for it, it is lost and uses up a number."""
+        if not event.is_replaceable:
+            self.sequence += 1
+            self.losses.append((Outcome.OVERFLOW, event))
+        if event.recoverable:
+            self._note_gap(event.position)
+        if self.delivery and event.position in self.delivery.positions:
+            self.delivery = None
+            self.hurry(now)
+        self.remove(event)
+
+    def trim(self, most_events: int, most_bytes: int, now: float) -> None:
+        """Drop the oldest progress, but for the open delivery's."""
+        in_use, most_events, most_bytes = self.in_use, after_shedding(most_events), after_shedding(most_bytes)
+        for event in [event for event in self.events.values() if not event.must_deliver]:
+            if (self.waiting > most_events or self.size > most_bytes) and event.position not in in_use:
+                self.drop(event, now)
+
+    def clear(self, why: Outcome, lost: Iterable[Event]) -> None:
+        self.losses += [(why, event) for event in lost if not event.publication.is_silent]
+        self.delivery = None
+        for event in [*self.events.values()]:
+            self.remove(event)
+
+    def _note_gap(self, position: int) -> None:
         self.receiver, self.wants_task = self.receiver.lacking(position), True
 
-    def hurry(self, now: float) -> None:
-        if self.state(now) is State.WAITING:
-            self.due_at = now
+    # Deliveries
 
-    def give_another_chance(self, now: float) -> None:
-        self.is_gone = self.is_stuck = False
-        self.hurry(now)
+    def begin(self, lease: str, now: float, reach: int, *, catching_up: bool, latest_only: bool) -> Lease:
+        """A new delivery is of up to `reach` events. To begin again with the same lease only renews it."""
+        delivery = self.delivery
+        if self.lease != lease or not delivery:
+            window = one_request(islice(self.events.values(), reach))
+            if delivery and self._gives_way(delivery, window, latest_only):
+                self._note_gap(window[-1].position)  # it may or may not have arrived
+                delivery, catching_up = None, True
+            if not delivery:
+                self.sequence, self.lease = self.sequence + 1, ""
+                positions = [event.position for event in window]
+                delivery = Delivery(secrets.token_hex(16), self.sequence, positions, self.receiver, catching_up)
+            attempts = delivery.attempts + (not self.lease and not self.is_gone)
+            delivery = self.delivery = delivery._replace(attempts=attempts, was_interrupted=bool(self.lease))
+        self.lease, self.due_at, self.was_updated = lease, now + LEASE_SECONDS, False
+        events = [self.events[position] for position in delivery.positions]
+        return Lease(lease, self.callback, delivery, events, self.waiting, self.delivered_through, self.is_gone)
 
-    def on_registered(self, now: float) -> None:
-        self.revision += 1
-        self.registrations += 1
-        self.has_ended = self.has_heard_end = self.lingers = False
-        self.give_another_chance(now)
+    def put_back(self, until: float) -> None:
+        """Undo `begin`, since its attempt cannot be made."""
+        if self.delivery:
+            attempts = self.delivery.attempts - (not self.delivery.was_interrupted and not self.is_gone)
+            self.delivery = self.delivery._replace(attempts=attempts)
+        self.lease, self.due_at = "", until
 
-    def begin(self, revision: int, lease: str, delivery: Delivery | None, now: float) -> bool:
-        """False if what was read at this revision no longer holds. It is safe to call again."""
-        is_repeated = self.lease == lease and self.revision == revision + 1
-        if not is_repeated and (self.revision != revision or self.state(now) is not State.DUE):
+    def _gives_way(self, delivery: Delivery, window: Sequence[Event], latest_only: bool) -> bool:
+        """Whether it is of progress, and an end or an interruption has come that brings the whole task."""
+        *earlier, last = window
+        brings_task = latest_only or last.task or (last.stored and last.stored.task)
+        is_news = last.must_deliver and max(delivery.receiver.gap, *delivery.positions) < last.position
+        return bool(is_news and brings_task) and all(event.is_replaceable for event in earlier)
+
+    def settle(self, lease: Lease, settlement: Settlement, now: float) -> bool:
+        """False, and no change, if the lease is no longer this one."""
+        if self.lease != lease.id:
             return False
-        self.revision, self.lease, self.due_at, self.delivery = revision + 1, lease, now + LEASE_SECONDS, delivery
-        if delivery:
-            self.sequence = max(self.sequence, delivery.sequence)
-        return True
-
-    def release(self, lease: str, now: float) -> bool:
-        """False if the lease is not this one."""
-        if self.lease != lease:
-            return False
-        self.lease, self.due_at = "", now
-        return True
-
-    def settle(self, read: "Queue", settlement: Settlement, now: float) -> None:
-        """After `release`. `read` is the queue as the worker saw it."""
-        receiver, was_updated = settlement.receiver, self.registrations != read.registrations
-        if self.receiver.gap > read.receiver.gap:  # events were dropped during the attempt
+        receiver, gap_before = settlement.receiver, lease.delivery.receiver.gap
+        if self.receiver.gap > gap_before:  # events were dropped since the delivery was opened
             receiver = receiver.lacking(self.receiver.gap)
-        self.receiver, self.delivery = receiver, settlement.retry
-        self.wants_task |= settlement.wants_task or receiver.gap > read.receiver.gap
+        self.wants_task |= settlement.wants_task or receiver.gap > self.receiver.gap
+        self.lease, self.receiver, self.delivery = "", receiver, settlement.retry
         self.is_stuck = settlement.is_stuck or (self.is_stuck and not settlement.was_delivered)
-        self.is_gone |= settlement.is_gone and not was_updated
-        if settlement.unused_sequence and settlement.unused_sequence == self.sequence:
+        self.is_gone |= settlement.is_gone and not self.was_updated
+        if not settlement.uses_number and self.sequence == lease.delivery.sequence:
             self.sequence -= 1
+        is_overtaken = settlement.yields and self.urgent_through > max(self.in_use, default=0)
+        self.due_at = now if is_overtaken or self.was_updated else now + settlement.wait
         for event in settlement.done:
             self.has_ended |= event.final and event.position == self.last_position
             if settlement.was_delivered:
                 self.delivered_through = max(self.delivered_through, event.first_position)
                 self.has_heard_end |= event.final
-        is_overtaken = settlement.yields and self.urgent_through > max(self.in_use, default=0)
-        self.due_at = now if is_overtaken or was_updated else now + settlement.wait
-        self.remove(settlement.done)
+            self.remove(event)
+        return True
 
 
-_FIELDS = attrgetter(*(each.name for each in fields(Queue)))
+def after_shedding(bound: int) -> int:
+    """A little under the bound, so that the search for what goes is not repeated for each event."""
+    return bound - bound // 16
+
+
+def one_request(events: Iterable[Event]) -> list[Event]:
+    """As far as one request may reach: through the first end or interruption. A resent event goes alone."""
+    window: list[Event] = []
+    size = 0
+    for event in events:
+        if event.resent:
+            return window or [event]
+        window.append(event)
+        size += event.size
+        if event.must_deliver or size > WINDOW_BYTES:
+            break
+    return window

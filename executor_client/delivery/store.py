@@ -1,29 +1,24 @@
-"""What delivery asks of a store, and the fan-out that every store shares.
+"""What delivery asks of a store, and the steps that every store shares.
 
 Invariants: nothing outside a store knows which one it is. A store calls nobody back: it reports its losses, and
-`next_due` gives its work. `lease`, `begin` and `settle` may raise StoreUnavailable, and are safe to call again.
+`next_due` gives its work. `lease` and `settle` may raise StoreUnavailable, and are safe to call again.
 """
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from enum import StrEnum
 from typing import NamedTuple, Self
 
-from executor_client.core.callbacks import Callback, CallbackStore, Key
-from executor_client.core.limits import DEFAULTS, MIB, Limits
+from executor_client.core.callbacks import CallbackStore, Key
+from executor_client.core.limits import DEFAULTS, Limits
 from executor_client.core.outcome import Outcome
 from executor_client.core.report import Report, Reporter, log_bug, logger
 from executor_client.delivery.backlog import Backlog
-from executor_client.delivery.composer import Composer
+from executor_client.delivery.composer import OPAQUE, Composer
 from executor_client.delivery.events import NO_PUBLICATION, Event, Kind
-from executor_client.delivery.queue import Delivery, FailedDelivery, Queue, Settlement, State
-
-WINDOW_EVENTS = 1024
-WINDOW_BYTES = 4 * MIB
-_MOST_SUPERSEDED = 8
+from executor_client.delivery.queue import WINDOW_EVENTS, FailedDelivery, Lease, Queue, Settlement, State
 
 
 class Client(NamedTuple):
@@ -37,23 +32,12 @@ class Client(NamedTuple):
 
 
 class Due(NamedTuple):
-    callback: Callback
+    url: str
     is_urgent: bool
     """An end or an interruption waits."""
-    attempts: int
-    """That the open delivery has had."""
+    is_retry: bool = False
     seconds: float = 0
     """Until it is due."""
-
-
-class Lease(NamedTuple):
-    """A due queue as it was read. It is the worker's once `begin` has succeeded."""
-
-    id: str
-    callback: Callback
-    queue: Queue
-    events: Sequence[Event]
-    is_crowded: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +57,12 @@ class CallbackStatus:
 class Store(CallbackStore):
     """It is entered before its first use, and serves one client at a time."""
 
+    events_in_database: int | None = None
+
     def __init__(self) -> None:
         self._client = self._nobody = Client(DEFAULTS, Composer(), Reporter(None))
         self._backlog = Backlog(DEFAULTS)
-        self._due: dict[Key, Due] = {}
+        self._due: dict[Key, Due | None] = {}
         self._has_due = asyncio.Event()
 
     async def __aenter__(self) -> Self:
@@ -106,6 +92,7 @@ class Store(CallbackStore):
 
     async def stored(self, task_id: str) -> None:
         """Wait until what was appended is as safe as this store makes it, or that is not worth waiting for."""
+        await asyncio.sleep(0)  # lets deliveries run beside a publisher that never yields
 
     @abstractmethod
     async def has_room(self, task_id: str, size: int) -> bool:
@@ -121,26 +108,21 @@ class Store(CallbackStore):
 
     # For the worker
 
-    async def next_due(self) -> Sequence[Due]:
-        await self._has_due.wait()
-        return self.take_due()
-
-    def take_due(self) -> Sequence[Due]:
+    async def next_due(self, *, wait: bool = True) -> Mapping[Key, Due | None]:
+        """The queues that have changed. None stands for one that is empty, leased or gone."""
+        if wait:
+            await self._has_due.wait()
         due, self._due = self._due, {}
         self._has_due.clear()
-        return [*due.values()]
+        return due
 
     @abstractmethod
-    async def lease(self, key: Key, *, reading_ahead: bool) -> Lease | Due | None:
-        """The queue with its oldest event, or a window of them. If it is not due, what `settle` would say."""
+    async def lease(self, key: Key, lease_id: str, patience: float) -> Lease | None:
+        """Take the queue if it is due, and count an attempt. It catches up if an event has waited beyond `patience`."""
 
     @abstractmethod
-    async def begin(self, lease: Lease, delivery: Delivery | None) -> bool:
-        """Take the lease, and count the attempt. False if it must not be made, since what was read no longer holds."""
-
-    @abstractmethod
-    async def settle(self, lease: Lease, settlement: Settlement) -> Due | None:
-        """Give the lease back. Say when there is more to do, unless nothing waits or another process has the queue."""
+    async def settle(self, lease: Lease, settlement: Settlement) -> None:
+        """Give the lease back. A `lease` that is called after this finds it done, even if this has not returned."""
 
     @abstractmethod
     def on_success(self, places: Sequence[str], started: float) -> None:
@@ -158,9 +140,14 @@ class Store(CallbackStore):
     async def hand_over(self) -> None:
         """The worker has stopped. Leave what can be left to other processes."""
 
-    @abstractmethod
     def abandon(self) -> int:
         """Report each event that ends with this process, and return their number."""
+        lost = 0
+        for queue in [*self._backlog.queues]:
+            queue.clear(Outcome.SHUTDOWN, queue.events.values())
+            lost += len(queue.losses)
+            report_losses(queue, self._client.report)
+        return lost
 
     @property
     def events_in_memory(self) -> int:
@@ -170,45 +157,54 @@ class Store(CallbackStore):
     def bytes_in_memory(self) -> int:
         return self._backlog.size
 
-    @property
-    def events_in_database(self) -> int | None:
-        return None
-
     # For the stores themselves
 
-    def _announce(self, due: Due) -> None:
-        self._due[due.callback.key] = due
-        self._has_due.set()
-
-    def _report_lost(self, category: StrEnum, key: Key, event: Event) -> None:
-        self._client.report(Report("delivery", category, key.task_id, key.config_id, kind=event.kind, last=event.final))
-
-    def _fan_out(self, event: Event, callback: Callback, queue: Queue) -> Event | Outcome | None:
-        """The event as this callback's queue is to hold it, or why it is lost. None if it is not for this callback."""
+    def _fan_out(self, event: Event, queue: Queue, now: float) -> None:
+        """Add the event to one queue, in the form that its callback needs."""
         if not queue.accepts(event):
-            return None
-        limits, publication = self._client.limits, event.publication
-        body = _rendered(event, callback.version) if publication.render else event.body
+            return
+        limits, publication, task = self._client.limits, event.publication, event.task
+        body = _rendered(event, queue.callback.version) if publication.render else event.body
         if body is None or (event.kind is Kind.OPAQUE and len(body) > limits.payload_bytes):
             queue.sequence += 1
-            return Outcome.INTERNAL_ERROR if body is None else Outcome.PAYLOAD_TOO_LARGE
-        task = event.task
-        if self._client.composer.wants_latest_only(callback):
+            queue.losses.append((Outcome.INTERNAL_ERROR if body is None else Outcome.PAYLOAD_TOO_LARGE, event))
+            return
+        if self._client.composer.wants_latest_only(queue.callback):
             if publication.is_outdated:
-                return None
-            task = publication.get_task() if publication.get_task else task
+                return
+            task, in_use = publication.get_task() if publication.get_task else task, queue.in_use
+            for old in [each for each in queue.events.values() if each.is_replaceable and each.position not in in_use]:
+                queue.remove(old)
         elif publication.get_task and queue.wants_task and event.recoverable:
             queue.wants_task = False
             if len(whole := publication.get_task()) <= min(limits.payload_bytes, limits.queue_bytes // 4):
                 task = whole
         size, position = len(body) + len(task), queue.last_position + 1
-        return event._replace(body=body, size=size, task=task, publication=NO_PUBLICATION, position=position)
+        queue.add(event._replace(body=body, size=size, task=task, publication=NO_PUBLICATION, position=position), now)
 
-    def _supersedes(self, callback: Callback, queue: Queue, now: float) -> bool:
-        """Whether a new event is to replace the progress that waits. A due queue may be being read, so it can wait."""
-        if not queue.waiting or not self._client.composer.wants_latest_only(callback):
-            return False
-        return queue.waiting >= _MOST_SUPERSEDED or queue.state(now) is not State.DUE
+    def _reach(self, queue: Queue, patience: float, *, is_crowded: bool) -> tuple[int, bool]:
+        """How many events the next request may be composed from, and whether its receiver is to catch up."""
+        composer, oldest = self._client.composer, next(iter(queue.events.values()))
+        if composer.encoding == OPAQUE or queue.waiting == 1:
+            return 1, False
+        is_late = asyncio.get_running_loop().time() - oldest.published_at > patience
+        is_behind = is_late or is_crowded or composer.wants_latest_only(queue.callback)
+        return WINDOW_EVENTS if is_behind or queue.delivery or queue.receiver.gap else 1, is_behind
+
+    def _announce(self, queue: Queue, now: float) -> None:
+        """Once a change to it has taken effect."""
+        report_losses(queue, self._client.report)
+        if self._client is not self._nobody:
+            seconds = _seconds_until_due(queue, now)
+            due = Due(queue.callback.url, queue.urgent_through > 0, queue.delivery is not None, seconds or 0)
+            self._due[queue.callback.key] = None if seconds is None else due
+            self._has_due.set()
+
+
+def report_losses(queue: Queue, report: Reporter) -> None:
+    key, losses, queue.losses = queue.callback.key, queue.losses, []
+    for why, event in losses:
+        report(Report("delivery", why, key.task_id, key.config_id, kind=event.kind, last=event.final))
 
 
 def _rendered(event: Event, version: str) -> bytes | None:
@@ -223,25 +219,23 @@ def _rendered(event: Event, version: str) -> bytes | None:
     return None
 
 
-def due_of(callback: Callback, queue: Queue, now: float) -> Due | None:
+def _seconds_until_due(queue: Queue, now: float) -> float | None:
     if queue.due_at is None or (state := queue.state(now)) is State.LEASED:
         return None
-    attempts = queue.delivery.attempts if queue.delivery else 0
-    return Due(callback, queue.urgent_through > 0, attempts, 0 if state is State.DUE else queue.due_at - now)
+    return 0 if state is State.DUE else queue.due_at - now
 
 
-def status_of(key: Key, queue: Queue, now: float, failures: Sequence[FailedDelivery]) -> CallbackStatus:
-    state, delivery = queue.state(now), queue.delivery
-    is_scheduled = queue.due_at is not None and state is not State.LEASED
+def status_of(queue: Queue, now: float, failures: Sequence[FailedDelivery]) -> CallbackStatus:
+    key, delivery, seconds = queue.callback.key, queue.delivery, _seconds_until_due(queue, now)
     return CallbackStatus(
         key.task_id,
         key.config_id,
-        state.name.lower(),
+        queue.state(now).name.lower(),
         queue.has_heard_end,
         queue.waiting,
         delivery.id if delivery else None,
         delivery.attempts if delivery else 0,
-        time_in(max(0, (queue.due_at or 0) - now)) if is_scheduled else None,
+        None if seconds is None else time_in(seconds),
         tuple(failures),
     )
 

@@ -16,12 +16,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import asyncpg  # type: ignore[import-untyped]
-from sqlalchemy.exc import DBAPIError
 
 from executor_client.core.deadline import Deadline
 from executor_client.core.limits import KIB
-from executor_client.sql.drivers import Connection, connect
+from executor_client.sql.drivers import Connection, Writes, connect
 from executor_client.sql.errors import Outage
+from executor_client.sql.sealing import Keyring
 from executor_client.sql.url import parse
 from netpolicy.core.errors import GuardError
 
@@ -33,6 +33,7 @@ Work = Callable[[Connection], Awaitable[T]]
 DEADLINE = 5.0
 CONNECTIONS = 4
 _SLOWEST_LINK = 256 * KIB  # a second: the deadline grows by this with the bytes to move
+_LIST_LENGTH = 500  # under the 999 values that an older SQLite takes
 _CLOCK_SECONDS = 0.05  # a smaller difference from the database's clock is the time that asking took
 _URL_MISTAKES = (
     asyncpg.ClientConfigurationError,
@@ -45,33 +46,58 @@ _URL_MISTAKES = (
 )
 
 
+def seconds_for(size: int) -> float:
+    """The deadline for work that moves this many bytes."""
+    return DEADLINE + size // _SLOWEST_LINK
+
+
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, keys: str | Sequence[str]) -> None:
+        self.keyring = Keyring(keys)
         self.url = parse(url)
+        self.offset = 0.0
+        """From the event loop's clock, which means nothing in another process, to Unix time by the database's."""
         self.down_since: float | None = None
         self._logged: set[str] = set()
         self._idle: list[Connection] = []
         self._closing: set[asyncio.Task[None]] = set()
-        self._offset: float | None = None
         self._last_failure: Outage | None = None
         self._connections = asyncio.Semaphore(CONNECTIONS)
 
     def now(self) -> float:
         """Unix time by the database's clock."""
-        return asyncio.get_running_loop().time() + (self._offset or 0)
+        return asyncio.get_running_loop().time() + self.offset
 
     async def read_clock(self) -> None:
         clock = asyncio.get_running_loop().time
         asked, theirs = clock(), await self.run(lambda connection: connection.clock())
-        if self._offset is None or not asked - _CLOCK_SECONDS < theirs - self._offset < clock() + _CLOCK_SECONDS:
-            self._offset = theirs - clock()
+        if not asked - _CLOCK_SECONDS < theirs - self.offset < clock() + _CLOCK_SECONDS:
+            self.offset = theirs - clock()
 
     async def fetch(self, statement: str, *values: object, size: int = 0) -> Sequence[Any]:
-        return await self.run(lambda connection: connection.fetch(statement, *values), size)
+        return await self.run(lambda connection: connection.fetch(statement, *values), seconds_for(size))
 
-    async def run(self, work: Work[T], size: int = 0) -> T:
-        """The work moves about `size` bytes, and is safe to repeat. One that waits its turn fails with those ahead."""
-        seconds, earlier = DEADLINE + size // _SLOWEST_LINK, self._last_failure
+    async def fetch_each(self, statement: str, values: Sequence[object], seconds: float = 0) -> list[Any]:
+        """For a statement that takes one list, of any length."""
+
+        async def fetch(connection: Connection) -> list[Any]:
+            lists = (values[first : first + _LIST_LENGTH] for first in range(0, len(values), _LIST_LENGTH))
+            return [row for each in lists for row in await connection.fetch(statement, each)]
+
+        return await self.run(fetch, seconds)
+
+    async def write(self, writes: Writes) -> None:
+        """In one transaction, which takes no task's lock."""
+
+        async def write(connection: Connection) -> None:
+            await connection.begin((), DEADLINE, must_last=False)
+            await connection.write(writes, commit=True)
+
+        await self.run(write)
+
+    async def run(self, work: Work[T], seconds: float = 0) -> T:
+        """The work is safe to repeat. One that waits its turn fails with those ahead."""
+        seconds, earlier = seconds or DEADLINE, self._last_failure
         async with self._connections:
             if self._last_failure and self._last_failure is not earlier:
                 raise Outage(self._last_failure.cause)
@@ -81,7 +107,7 @@ class Database:
             except GuardError:
                 raise
             except Exception as error:
-                self._last_failure = outage = as_outage(error, seconds)
+                self._last_failure = outage = _as_outage(error, seconds)
             else:
                 if self.down_since is not None:
                     log.info("the callback store answers again")
@@ -93,7 +119,7 @@ class Database:
     async def close(self) -> None:
         self._discard()
         await asyncio.gather(*self._closing, return_exceptions=True)
-        self._connections, self._offset = asyncio.Semaphore(CONNECTIONS), None  # it may be opened on another loop
+        self._connections = asyncio.Semaphore(CONNECTIONS)  # it may be opened on another loop
 
     async def _reconnecting(self, work: Work[T]) -> T:
         """An idle connection may have died. Repeating the work is cheaper than a ping before each."""
@@ -132,12 +158,10 @@ class Database:
             log.error("the callback store is unavailable: %s", outage.cause)
 
 
-def as_outage(error: BaseException, seconds: float) -> Outage:
+def _as_outage(error: BaseException, seconds: float) -> Outage:
     """In the database's words, since it never sees a secret. Of another error, which may quote the URL, its kind."""
     cause = type(error).__name__
     match error:
-        case DBAPIError(orig=BaseException() as original):
-            return as_outage(original.__cause__ or original, seconds)
         case sqlite3.Error(sqlite_errorcode=sqlite3.SQLITE_FULL):
             cause = f"{error}; free some space on its disk, and the store goes on by itself"
         case asyncpg.PostgresError() | sqlite3.Error() | asyncpg.ClientConfigurationError():

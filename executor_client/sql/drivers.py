@@ -15,10 +15,7 @@ from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 from urllib.parse import parse_qs, urlsplit
 
-import aiosqlite  # noqa: F401 - SQLAlchemy imports it too late to say which extra is missing
 import asyncpg  # type: ignore[import-untyped]
-from sqlalchemy import URL, NullPool
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from executor_client.sql.url import PostgresqlUrl, SqliteUrl
 
@@ -32,17 +29,22 @@ _BUSY_SECONDS = 4  # for which SQLite waits for another process's lock
 class Connection(Protocol):
     """Each statement commits by itself, unless it follows `begin`."""
 
+    blob: str
+    """The type to cast bytes to."""
+
     async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
         """Rows, whose columns are found by name or by place. A list is the value for `= ANY($n)`."""
 
     async def write(self, writes: Writes, *, commit: bool) -> None:
         """Each statement, once for each of its rows."""
 
-    async def begin(self, locks: Collection[bytes], seconds: float, must_last: bool) -> None:
+    async def begin(self, locks: Collection[bytes], seconds: float, *, must_last: bool) -> None:
         """No other transaction then runs under one of these digests. One that stalls for `seconds` is ended.
 
-        Only one that `must_last` waits for the disk as it commits. A `fetch` comes next.
+        Only one that `must_last` waits for the disk as it commits.
         """
+
+    async def has_table(self, name: str) -> bool: ...
 
     async def clock(self) -> float:
         """Unix time, on which all replicas agree."""
@@ -55,34 +57,6 @@ async def connect(url: SqliteUrl | PostgresqlUrl) -> Connection:
     return await (_Sqlite.open(url) if isinstance(url, SqliteUrl) else _Postgresql.open(url))
 
 
-def create_engine(url: SqliteUrl | PostgresqlUrl) -> AsyncEngine:
-    """For Alembic. Each statement commits by itself, unless a transaction is asked for."""
-    if isinstance(url, SqliteUrl):
-        return create_async_engine(URL.create("sqlite+aiosqlite", database=str(url.path)), poolclass=NullPool)
-    unnamed = {
-        "statement_cache_size": 0,
-        "prepared_statement_cache_size": 0,
-        "prepared_statement_name_func": lambda: "",
-    }
-    return create_async_engine(
-        "postgresql+asyncpg://",
-        connect_args=_arguments(url) | unnamed,
-        isolation_level="AUTOCOMMIT",
-        poolclass=NullPool,
-    )
-
-
-def beginning(dialect: str, locks: Collection[bytes], seconds: float, must_last: bool = True) -> list[str]:
-    if dialect == "sqlite":
-        return [f"PRAGMA synchronous = {'FULL' if must_last else 'NORMAL'}", "BEGIN IMMEDIATE"]
-    # Sorted, so that two transactions cannot deadlock. Later statements must see what a lock's last holder wrote.
-    numbers = sorted({int.from_bytes(digest[:8], signed=True) for digest in locks})
-    stall = f"set_config('idle_in_transaction_session_timeout', '{seconds:g}s', true)"
-    taken = (f"pg_advisory_xact_lock({number})" for number in numbers)
-    hasty = [] if must_last else ["set_config('synchronous_commit', 'off', true)"]
-    return ["BEGIN ISOLATION LEVEL READ COMMITTED", f"SELECT {', '.join([stall, *hasty, *taken])}"]
-
-
 def _arguments(url: PostgresqlUrl) -> dict[str, Any]:
     if not url.uses_system_roots:
         return {"dsn": url.dsn}
@@ -93,6 +67,8 @@ def _arguments(url: PostgresqlUrl) -> dict[str, Any]:
 
 
 class _Postgresql:
+    blob = "BYTEA"
+
     def __init__(self, connection: Any) -> None:
         self._connection = connection
 
@@ -125,8 +101,18 @@ class _Postgresql:
         if commit:
             await self._connection.execute("COMMIT")
 
-    async def begin(self, locks: Collection[bytes], seconds: float, must_last: bool) -> None:
-        await self._connection.execute(";".join(beginning("postgresql", locks, seconds, must_last)))
+    async def begin(self, locks: Collection[bytes], seconds: float, *, must_last: bool) -> None:
+        # Sorted, so that two transactions cannot deadlock. Later statements must see what a lock's last holder wrote.
+        numbers = sorted({int.from_bytes(digest[:8], signed=True) for digest in locks})
+        stall = f"set_config('idle_in_transaction_session_timeout', '{seconds:g}s', true)"
+        taken = (f"pg_advisory_xact_lock({number})" for number in numbers)
+        hasty = [] if must_last else ["set_config('synchronous_commit', 'off', true)"]
+        await self._connection.execute(
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {', '.join([stall, *hasty, *taken])}"
+        )
+
+    async def has_table(self, name: str) -> bool:
+        return bool(await self.fetch("SELECT 1 FROM pg_class WHERE relname = $1 AND pg_table_is_visible(oid)", name))
 
     async def clock(self) -> float:
         return float(await self._connection.fetchval("SELECT extract(epoch FROM clock_timestamp())"))
@@ -138,6 +124,7 @@ class _Postgresql:
 class _Sqlite:
     """In a thread of its own. Going there costs more than a statement, so each call does all that it can."""
 
+    blob = "BLOB"
     _connection: sqlite3.Connection
 
     def __init__(self) -> None:
@@ -158,8 +145,7 @@ class _Sqlite:
 
     async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
         def fetch() -> Sequence[Any]:
-            while self._beginning:
-                self._connection.execute(self._beginning.pop(0))
+            self._begin()
             return self._connection.execute(adapted, flat).fetchall()
 
         adapted = _for_sqlite(statement, tuple(len(value) if isinstance(value, list) else None for value in values))
@@ -168,6 +154,7 @@ class _Sqlite:
 
     async def write(self, writes: Writes, *, commit: bool) -> None:
         def write() -> None:
+            self._begin()
             for statement, rows in writes:
                 self._connection.executemany(_for_sqlite(statement, (None,) * len(rows[0])), rows)
             if commit:
@@ -175,8 +162,11 @@ class _Sqlite:
 
         await self._in_thread(write)
 
-    async def begin(self, locks: Collection[bytes], seconds: float, must_last: bool) -> None:
-        self._beginning = beginning("sqlite", locks, seconds, must_last)
+    async def begin(self, locks: Collection[bytes], seconds: float, *, must_last: bool) -> None:
+        self._beginning = [f"PRAGMA synchronous = {'FULL' if must_last else 'NORMAL'}", "BEGIN IMMEDIATE"]
+
+    async def has_table(self, name: str) -> bool:
+        return bool(await self.fetch("SELECT 1 FROM sqlite_master WHERE name = $1", name))
 
     async def clock(self) -> float:
         return time.time()
@@ -185,13 +175,17 @@ class _Sqlite:
         await self._in_thread(self._connection.close)
         self._thread.shutdown(wait=False)
 
+    def _begin(self) -> None:
+        while self._beginning:
+            self._connection.execute(self._beginning.pop(0))
+
     def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
 
 @lru_cache(maxsize=512)
 def _for_sqlite(statement: str, lengths: tuple[int | None, ...]) -> str:
-    """SQLite has no arrays, so each item of a list is a value of its own."""
+    """SQLite has no arrays, so each item of a list is a value of its own. It has no row locks either."""
 
     def marks(found: re.Match[str]) -> str:
         index = int(found[1] or found[2]) - 1
@@ -199,4 +193,4 @@ def _for_sqlite(statement: str, lengths: tuple[int | None, ...]) -> str:
         length = lengths[index]
         return f"?{first}" if length is None else f"IN ({', '.join(f'?{first + n}' for n in range(length))})"
 
-    return re.sub(r"= ANY\(\$(\d+)\)|\$(\d+)", marks, statement)
+    return re.sub(r"= ANY\(\$(\d+)\)|\$(\d+)", marks, statement.replace(" FOR UPDATE SKIP LOCKED", ""))

@@ -1,27 +1,83 @@
-"""The way to today's tables from any earlier version. The latest migration describes them.
+"""The tables, and the way to them from any earlier version. Times are Unix times by the database's clock.
 
-Invariants: the version is kept in a table of our own, and none of Alembic's global state is used, so an application's
-own migrations are undisturbed. A schema that this version does not know is left untouched.
+Invariants: a change is made under a lock and in one transaction, so it happens once, and whole or not at all. A schema
+that this version does not know is left untouched.
 """
 
-from pathlib import Path
+from functools import partial
 
-from alembic.migration import MigrationContext
-from alembic.operations import Operations
-from alembic.script import ScriptDirectory
-from sqlalchemy import Connection
-
-from executor_client.core.deadline import Deadline
-from executor_client.sql.database import DEADLINE, Database, as_outage
-from executor_client.sql.drivers import beginning, create_engine
+from executor_client.sql import first_release
+from executor_client.sql.database import DEADLINE, Database
+from executor_client.sql.drivers import Connection
 from executor_client.sql.errors import StoreMisconfigured
 from executor_client.sql.sealing import task_digest
+from executor_client.sql.statements import EVENTS, FAILURES, PAYLOADS, REGISTRATIONS
 from executor_client.sql.url import SqliteUrl
 
-VERSION_TABLE = "callback_guard_version"
+VERSION_TABLE, VERSION = "callback_guard_version", "2"
 
 _MIGRATION_SECONDS = 600
 _NOT_THERE = "there is no callback store at this URL; check it against the agent's"
+
+_INDEXED = {
+    REGISTRATIONS: ("task", "finished_at", "due_at", "waits_for"),
+    EVENTS: ("payload", "task_payload"),
+    FAILURES: ("payload", "task_payload", "failed_at", "delivery_id"),
+}
+_SPARSE = ("finished_at", "due_at", "waits_for", "task_payload")
+
+_EVENT = """
+    kind TEXT NOT NULL,
+    is_final BOOLEAN NOT NULL,
+    size BIGINT NOT NULL,                         -- with its task
+    payload BYTEA NOT NULL,
+    task_payload BYTEA,
+    task_size BIGINT NOT NULL DEFAULT 0"""
+
+_TABLES = (
+    f"""CREATE TABLE {REGISTRATIONS} (
+    id BYTEA PRIMARY KEY,
+    task BYTEA NOT NULL,
+    key_id TEXT NOT NULL,
+    ciphertext BYTEA NOT NULL,
+    registered_at DOUBLE PRECISION NOT NULL,
+    finished_at DOUBLE PRECISION,
+    sender TEXT NOT NULL DEFAULT '',              -- the processes that may deliver its queue
+    caller TEXT NOT NULL DEFAULT '',              -- a digest of its owner and instance
+    queue TEXT NOT NULL DEFAULT '{{}}',           -- JSON: counters and delivery ids
+    waiting BIGINT NOT NULL DEFAULT 0,
+    size BIGINT NOT NULL DEFAULT 0,
+    due_at DOUBLE PRECISION,                      -- the end of a lease or of a wait, and null if no event waits
+    waits_for TEXT,                               -- a digest of the host or URL at which a success ends the wait
+    changed_at DOUBLE PRECISION NOT NULL DEFAULT 0)""",
+    f"""CREATE TABLE {PAYLOADS} (
+    id BYTEA PRIMARY KEY,
+    key_id TEXT NOT NULL,
+    ciphertext BYTEA NOT NULL,
+    stored_at DOUBLE PRECISION NOT NULL)""",
+    f"""CREATE TABLE {EVENTS} (
+    queue BYTEA NOT NULL,
+    position BIGINT NOT NULL,
+    added_at DOUBLE PRECISION NOT NULL DEFAULT 0,
+    recoverable BOOLEAN NOT NULL,
+    has_content BOOLEAN NOT NULL,{_EVENT},
+    PRIMARY KEY (queue, position))""",
+    f"""CREATE TABLE {FAILURES} (
+    queue BYTEA NOT NULL,
+    delivery_id TEXT NOT NULL,
+    position BIGINT NOT NULL,                     -- as first queued
+    sequence BIGINT,                              -- null if the payload has it
+    failed_at DOUBLE PRECISION NOT NULL,
+    category TEXT NOT NULL,
+    status INTEGER,
+    attempts INTEGER NOT NULL,{_EVENT},
+    PRIMARY KEY (queue, delivery_id))""",
+    *(
+        f"CREATE INDEX {table}_{column} ON {table} ({column})" + f" WHERE {column} IS NOT NULL" * (column in _SPARSE)
+        for table, columns in _INDEXED.items()
+        for column in columns
+    ),
+)
 
 
 async def open_tables(database: Database, *, may_create: bool) -> None:
@@ -30,34 +86,26 @@ async def open_tables(database: Database, *, may_create: bool) -> None:
             "cannot open the callback store: its folder does not exist" if may_create else _NOT_THERE
         )
     await database.read_clock()  # which finds a server that hangs within seconds
-    try:
-        async with Deadline(_MIGRATION_SECONDS), create_engine(url).connect() as connection:
-            await connection.run_sync(_migrate, may_create)
-        return
-    except StoreMisconfigured:
-        raise
-    except Exception as error:
-        outage = as_outage(error, _MIGRATION_SECONDS)
-    raise outage
+    await database.run(partial(_migrate, may_create), seconds=_MIGRATION_SECONDS)
 
 
-def _migrate(connection: Connection, may_create: bool) -> None:
-    """Under a lock and in a transaction, so this happens once, and whole or not at all."""
-    here = Path(__file__).parent
-    scripts = ScriptDirectory(here, version_locations=[here / "migrations"])
-    for statement in beginning(connection.dialect.name, [task_digest(VERSION_TABLE)], 6 * DEADLINE):
-        connection.exec_driver_sql(statement)
-    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-    found, latest = context.get_current_revision(), scripts.get_current_head()
-    if found is None and not may_create:
+async def _migrate(may_create: bool, connection: Connection) -> None:
+    await connection.begin([task_digest(VERSION_TABLE)], 6 * DEADLINE, must_last=True)
+    found = None
+    if await connection.has_table(VERSION_TABLE):
+        [(found,)] = await connection.fetch(f"SELECT version_num FROM {VERSION_TABLE}")
+    if found is None and may_create:
+        for statement in (*_TABLES, f"CREATE TABLE {VERSION_TABLE} (version_num VARCHAR(32) PRIMARY KEY)"):
+            await connection.fetch(statement)
+        await connection.fetch(f"INSERT INTO {VERSION_TABLE} VALUES ($1)", VERSION)
+    elif found is None:
         raise StoreMisconfigured(_NOT_THERE)
-    if found not in {None, *(script.revision for script in scripts.walk_revisions())}:
+    elif found == first_release.VERSION:
+        await first_release.take_over(connection, _TABLES)
+        await connection.fetch(f"UPDATE {VERSION_TABLE} SET version_num = $1", VERSION)
+    elif found != VERSION:
         raise StoreMisconfigured(
-            f"the callback store's schema is version {found!r}, newer than this release's {latest!r};"
+            f"the callback store's schema is version {found!r}, newer than this release's {VERSION!r};"
             " upgrade a2a-callback-guard"
         )
-    if found != latest:
-        for script in reversed([*scripts.iterate_revisions(latest, found)]):
-            script.module.upgrade(Operations(context))
-        context.stamp(scripts, "head")
-    connection.exec_driver_sql("COMMIT")
+    await connection.write((), commit=True)

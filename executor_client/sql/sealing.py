@@ -70,7 +70,7 @@ class Keyring:
 
     def decrypt(self, key_id: str, ciphertext: bytes, place: bytes, what: str = "event") -> bytes:
         if key_id not in self._ciphers:
-            raise Unreadable(f"a stored {what} needs the encryption key {key_id!r}, which is not among `keys`")
+            raise missing_key(what, key_id)
         try:
             return self._ciphers[key_id].decrypt(ciphertext[:_NONCE_BYTES], ciphertext[_NONCE_BYTES:], _FORMAT + place)
         except (InvalidTag, ValueError):  # the latter for one too short to hold a nonce
@@ -79,6 +79,10 @@ class Keyring:
     def digest(self, *texts: str) -> str:
         """For what could be guessed from a plain digest, such as a hostname. It changes with the first key."""
         return hmac.digest(self._digest_key, _to_json(texts), "sha256")[:12].hex()
+
+
+def missing_key(what: str, key_id: str) -> Unreadable:
+    return Unreadable(f"a stored {what} needs the encryption key {key_id!r}, which is not among `keys`")
 
 
 def _to_json(value: object) -> bytes:

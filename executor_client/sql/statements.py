@@ -1,61 +1,68 @@
 """The statements of the callbacks and their queues, for both databases. `upkeep` and `failures` have their own."""
 
-CALLBACKS = "callback_guard_callbacks"
+REGISTRATIONS = "callback_guard_registrations"
 EVENTS = "callback_guard_events"
 FAILURES = "callback_guard_failures"
 PAYLOADS = "callback_guard_payloads"
 
-ROW = """c.id, c.task, c.key_id, c.ciphertext, c.finished_at,
-    c.sender, c.caller, c.queue, c.waiting, c.size, c.due_at, c.waits_for, c.changed_at"""
-_EVENT = """e.position, e.kind, e.is_final, e.recoverable, e.has_content, e.size AS event_size,
+_EVENT = """e.position, e.kind, e.is_final, e.recoverable, e.has_content, e.added_at, e.size AS event_size,
     e.payload, e.task_payload, e.task_size"""
 
-OF_TASKS = f"SELECT {ROW} FROM {CALLBACKS} c WHERE task = ANY($1)"
+OF_TASK = f"SELECT * FROM {REGISTRATIONS} WHERE task = $1"
 
-WITH_IDS = f"SELECT {ROW} FROM {CALLBACKS} c WHERE id = ANY($1)"
+WITH_IDS = f"SELECT * FROM {REGISTRATIONS} WHERE id = ANY($1)"
+
+# Some tasks' rows. For those that are about to be leased, also their oldest event and the next, with small bodies.
+OF_TASKS = f"""
+SELECT c.*, {_EVENT}, p.key_id AS payload_key_id, p.ciphertext AS payload_ciphertext
+FROM {REGISTRATIONS} c
+LEFT JOIN {EVENTS} e ON e.queue = c.id
+    AND e.position <= CASE WHEN c.id = ANY($2) THEN (SELECT min(position) + 1 FROM {EVENTS} WHERE queue = c.id) END
+LEFT JOIN {PAYLOADS} p ON p.id = e.payload AND e.size - e.task_size <= 32768
+WHERE c.task = ANY($1) ORDER BY e.position"""
 
 PUT_CALLBACK = f"""
-INSERT INTO {CALLBACKS} (id, task, key_id, ciphertext, registered_at) VALUES ($1, $2, $3, $4, $5)
+INSERT INTO {REGISTRATIONS} (id, task, key_id, ciphertext, registered_at) VALUES ($1, $2, $3, $4, $5)
 ON CONFLICT (id) DO UPDATE SET key_id = $3, ciphertext = $4, registered_at = $5"""
 
 SAVE_QUEUE = f"""
-UPDATE {CALLBACKS} SET sender = $2, caller = $3, queue = $4, waiting = $5, size = $6, due_at = $7, waits_for = $8,
+UPDATE {REGISTRATIONS} SET sender = $2, caller = $3, queue = $4, waiting = $5, size = $6, due_at = $7, waits_for = $8,
     finished_at = $9, changed_at = $10
 WHERE id = $1"""
 
-DELETE_CALLBACK = f"DELETE FROM {CALLBACKS} WHERE id = $1"
+DELETE_CALLBACK = f"DELETE FROM {REGISTRATIONS} WHERE id = $1"
 
 # Each caller's longest waiting queues, by turns, so that one caller's backlog leaves room for another's.
 DUE = f"""
-SELECT {ROW} FROM {CALLBACKS} c WHERE id IN (
+SELECT * FROM {REGISTRATIONS} WHERE id IN (
     SELECT id FROM (
-        SELECT id, row_number() OVER (PARTITION BY caller ORDER BY due_at) AS turn FROM {CALLBACKS}
+        SELECT id, row_number() OVER (PARTITION BY caller ORDER BY due_at) AS turn FROM {REGISTRATIONS}
         WHERE due_at <= $1 AND sender = $2 AND key_id = ANY($3)
     ) AS due ORDER BY turn LIMIT $4
 ) ORDER BY due_at"""
 
-WAITING_FOR = f"SELECT id, task, waits_for, changed_at FROM {CALLBACKS} WHERE waits_for = ANY($1)"
+# These two take no task's lock, so they pass over a row that is being written.
+_HURRY = f"""
+UPDATE {REGISTRATIONS} SET due_at = $1, changed_at = $1, waits_for = NULL
+WHERE id IN (SELECT id FROM {REGISTRATIONS} WHERE due_at > $1 AND {{}} FOR UPDATE SKIP LOCKED)"""
 
-DEPTH = f"SELECT sum(waiting) FROM {CALLBACKS} WHERE due_at IS NOT NULL AND sender = $1"
+END_WAITS_FOR = _HURRY.format("waits_for = $2 AND changed_at < $3")
 
-# A queue with its oldest event, and that event's body unless it is large.
-HEAD = f"""
-SELECT {ROW}, {_EVENT}, p.key_id AS payload_key_id, p.ciphertext AS payload_ciphertext
-FROM {CALLBACKS} c
-JOIN {EVENTS} e ON e.queue = c.id AND e.position = (SELECT min(position) FROM {EVENTS} WHERE queue = c.id)
-LEFT JOIN {PAYLOADS} p ON p.id = e.payload AND e.size - e.task_size <= $4
-WHERE (c.id = $1 OR c.id = $2) AND c.sender = $3"""
+END_WAITS_FROM_THE_FUTURE = _HURRY.format("changed_at > $1 + 1")
+
+DEPTH = f"SELECT sum(waiting) FROM {REGISTRATIONS} WHERE due_at IS NOT NULL AND sender = $1"
 
 OLDEST_EVENTS = f"SELECT {_EVENT} FROM {EVENTS} e WHERE queue = $1 ORDER BY position LIMIT $2"
 
 ADD_EVENT = f"""
-INSERT INTO {EVENTS} (queue, position, kind, is_final, recoverable, has_content, size, payload, task_payload, task_size)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"""
+INSERT INTO {EVENTS} (queue, position, added_at, recoverable, has_content, kind, is_final, size, payload,
+    task_payload, task_size)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"""
 
 DELETE_EVENT = f"DELETE FROM {EVENTS} WHERE queue = $1 AND position = $2"
 
 ADD_FAILURE = f"""
-INSERT INTO {FAILURES} (queue, delivery_id, position, sequence, failed_at, category, status, attempts, kind, is_final,
+INSERT INTO {FAILURES} (queue, position, delivery_id, sequence, failed_at, category, status, attempts, kind, is_final,
     size, payload, task_payload, task_size)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) ON CONFLICT DO NOTHING"""
 
@@ -77,3 +84,15 @@ IS_UNUSED = " AND ".join(
 )
 
 DELETE_UNUSED_PAYLOAD = f"DELETE FROM {PAYLOADS} WHERE id = $1 AND {IS_UNUSED}"
+
+WRITES_IN_ORDER = (
+    PUT_CALLBACK,
+    ADD_PAYLOAD,
+    ADD_EVENT,
+    DELETE_FAILURE,
+    ADD_FAILURE,
+    DELETE_EVENT,
+    DELETE_UNUSED_PAYLOAD,
+    DELETE_CALLBACK,
+    SAVE_QUEUE,
+)

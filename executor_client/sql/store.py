@@ -6,8 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from executor_client.core.callbacks import StoreUnavailable
 from executor_client.core.limits import MIB
@@ -16,10 +15,9 @@ from executor_client.delivery.queue import FailedDelivery
 from executor_client.delivery.store import is_lifetime, log_expired
 from executor_client.sql import failures, queues, schema, upkeep
 from executor_client.sql.errors import Outage, StoreMisconfigured
-from executor_client.sql.queues import Effects, SqlQueues
+from executor_client.sql.queues import SqlQueues
 from executor_client.sql.sealing import task_digest
-from executor_client.sql.statements import CALLBACKS, PAYLOADS
-from executor_client.sql.transaction import Transaction
+from executor_client.sql.statements import END_WAITS_FROM_THE_FUTURE, PAYLOADS, REGISTRATIONS
 
 log = logging.getLogger("executor_client.sql")
 
@@ -34,7 +32,7 @@ class SqlStore(SqlQueues):
     `keep_finished` is how long a finished task's callbacks stay, for `status` to show them.
     `expire_after` is how long a callback outlives its last registration if its task does not end: by default, for ever.
     `keep_failures` and `failure_bytes` bound the deliveries that are kept after they were given up.
-    `outbox_bytes` bounds the events that wait, for all callbacks.
+    `outbox_bytes` and `caller_bytes` bound the events that wait, for all callers and for each.
     `agent` sets apart agents that share a database, so that none sees another's callbacks.
     """
 
@@ -48,6 +46,7 @@ class SqlStore(SqlQueues):
         keep_failures: timedelta = timedelta(days=7),
         failure_bytes: int = 256 * MIB,
         outbox_bytes: int = 4096 * MIB,
+        caller_bytes: int = 1024 * MIB,
         agent: str = "",
     ) -> None:
         for name, value in (("keep_finished", keep_finished), ("keep_failures", keep_failures)):
@@ -55,8 +54,9 @@ class SqlStore(SqlQueues):
                 raise StoreMisconfigured(f"{name} must be a timedelta of at least one second")
         if not isinstance(failure_bytes, int) or not 0 <= failure_bytes < 2**63:
             raise StoreMisconfigured("failure_bytes must be a whole number of bytes, or 0 to keep no failure")
-        if not isinstance(outbox_bytes, int) or not 0 < outbox_bytes < 2**63:
-            raise StoreMisconfigured("outbox_bytes must be a whole number of bytes, above 0")
+        for name, size in (("outbox_bytes", outbox_bytes), ("caller_bytes", caller_bytes)):
+            if not isinstance(size, int) or not 0 < size < 2**63:
+                raise StoreMisconfigured(f"{name} must be a whole number of bytes, above 0")
         if not isinstance(agent, str):
             raise StoreMisconfigured("agent must be text")
         if expire_after is not None and not is_lifetime(expire_after):
@@ -65,8 +65,7 @@ class SqlStore(SqlQueues):
         self._keep_seconds = keep_finished.total_seconds()
         self._expiry_seconds = expire_after.total_seconds() if expire_after else None
         self._failure_seconds, self._failure_bytes = keep_failures.total_seconds(), failure_bytes
-        self._outbox_bytes = outbox_bytes
-        self._depth: int | None = None
+        self._outbox_bytes, self._caller_bytes = outbox_bytes, caller_bytes
 
     async def __aenter__(self) -> Self:
         await self._connect(may_create=True)
@@ -93,28 +92,24 @@ class SqlStore(SqlQueues):
     def failures(self, task_id: str | None = None) -> AsyncIterator[FailedDelivery]:
         """The deliveries that were given up, oldest first. An agent with a name sees its own, and one without all."""
         task, senders = None if task_id is None else task_digest(task_id), self._senders.values()
-        return failures.listed(self._database, self._keyring, task, senders if self._agent else None)
+        return failures.listed(self._database, task, senders if self._agent else None)
 
     async def resend(self, delivery_ids: Collection[str]) -> Sequence[str]:
         """Queue these failures again, with three new attempts each. Return the ids of those that were still there."""
         ids = [delivery_ids] if isinstance(delivery_ids, str) else delivery_ids
-        return await failures.resend(self._database, self._keyring, self._change, [*filter(str.isalnum, ids)])
+        return await failures.resend(self._database, self._change, [*filter(str.isalnum, ids)])
 
     async def reencrypt(self) -> int:
         """Move everything to the first key, and say how many callbacks moved. Safe beside replicas, and to repeat.
 
         If it returns, no row needs another key. If some cannot be decrypted, it moves the rest and then raises.
         """
-        moved, of_callbacks = await upkeep.reencrypt(self._database, self._keyring, CALLBACKS)
-        _, of_events = await upkeep.reencrypt(self._database, self._keyring, PAYLOADS)
+        moved, of_callbacks = await upkeep.reencrypt(self._database, REGISTRATIONS)
+        _, of_events = await upkeep.reencrypt(self._database, PAYLOADS)
         for what, reasons in (("callbacks", of_callbacks), ("events", of_events)):
             if reasons:
                 raise StoreMisconfigured(f"{len(reasons)} {what} were not re-encrypted: {reasons[0]}")
         return moved
-
-    @property
-    def events_in_database(self) -> int | None:
-        return self._depth
 
     async def _connect(self, *, may_create: bool) -> None:
         try:
@@ -138,7 +133,7 @@ class SqlStore(SqlQueues):
         raise failure
 
     async def _disconnect(self) -> None:
-        self._depth = None
+        self.events_in_database = None
         await self._change.aclose()
         await self._database.close()
 
@@ -148,41 +143,18 @@ class SqlStore(SqlQueues):
 
     async def _follow_the_clock(self) -> None:
         """A wait that began in the future shows that the clock has stepped back."""
-        await self.hurry(await self._database.fetch(upkeep.FROM_THE_FUTURE, self._database.now() + 1))
+        await self._database.fetch(END_WAITS_FROM_THE_FUTURE, self._database.now())
 
     async def _measure(self) -> None:
-        async def shed(columns: Any, size: int, transaction: Transaction) -> Effects:
-            effects = Effects([], [])
-            if row := transaction.find(columns["task"], [columns["id"]]):
-                await self._shed(transaction, row, size - (columns["size"] - row.queue.size), effects, sparing=0)
-                transaction.save(row)
-            return effects
-
-        self._depth = await self.depth()
+        self.events_in_database = await self.depth()
         await self._follow_the_clock()
-        for columns, size in await upkeep.queues_over(self._database, self._outbox_bytes):
-            self._apply(await self._change(columns["task"], partial(shed, columns, size)))
+        await upkeep.shed(self._database, self._change, self._outbox_bytes, self._caller_bytes)
 
     async def _prune(self) -> None:
-        await upkeep.prune_failures(self._database, self._change, self._failure_seconds, self._failure_bytes)
-        await self._delete_all(upkeep.FINISHED, self._keep_seconds)
+        await upkeep.prune_failures(self._database, self._failure_seconds, self._failure_bytes)
+        await upkeep.prune_finished(self._database, self._keep_seconds)
         if self._expiry_seconds:
-            log_expired(await self._delete_all(upkeep.EXPIRED, self._expiry_seconds))
-
-    async def _delete_all(self, statement: str, age: float) -> int:
-        """The callbacks that it finds, but for those that change meanwhile."""
-
-        async def delete(columns: Any, transaction: Transaction) -> Effects | None:
-            row = transaction.find(columns["task"], [columns["id"]])
-            return await self._delete(transaction, [row]) if row and row.changed_at == columns["changed_at"] else None
-
-        deleted, before = 0, self._database.now() - age
-        while found := await self._database.fetch(statement, before):
-            changes = (self._change(columns["task"], partial(delete, columns)) for columns in found)
-            for effects in filter(None, await asyncio.gather(*changes)):
-                self._apply(effects)
-                deleted += 1
-        return deleted
+            log_expired(await upkeep.expire(self._database, self._change, self._expiry_seconds))
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:

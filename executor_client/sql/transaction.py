@@ -1,182 +1,192 @@
 """Changes to some tasks' callbacks: lock the tasks, read their rows, change them as plain values, and write them back.
 
-Invariants: whatever changes a queue, its events or its failures holds its task's lock. A position is given out under
-that lock, so a queue's order is the order of the commits, whichever replicas made them. Nothing that is read here
-outlives its transaction.
+Many changes share one transaction, and so one commit. It starts once no more are coming in. Those that come while it
+runs share the next one, so batches grow with the load, and a quiet store adds next to no delay.
+
+Invariants: a position is given out under its task's lock, so a queue's order is the order of the commits, whichever
+replicas made them. Nothing that is read here outlives its transaction. Changes are made in the order in which they
+came. One may be run again, if its connection had died. When a transaction fails, so do all that wait, and none of those
+is made later.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
-from typing import Any
+import asyncio
+import contextvars
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
-from executor_client.core.callbacks import Callback
-from executor_client.delivery.events import Event, Stored
-from executor_client.delivery.queue import Failure, Queue, State
+from executor_client.core.limits import MIB
+from executor_client.core.outcome import Outcome
 from executor_client.sql import statements
+from executor_client.sql.database import Database, seconds_for
 from executor_client.sql.drivers import Connection, Values
-from executor_client.sql.encoding import event_of, read_queue, write_queue
-from executor_client.sql.payloads import Payload
-from executor_client.sql.sealing import Keyring, Sealed
+from executor_client.sql.errors import Outage
+from executor_client.sql.payloads import Payload, Payloads
+from executor_client.sql.rows import Row, Write, failure_removed, stub_of
 
-_ALL = 2**62
-_IN_ORDER = (
-    statements.PUT_CALLBACK,
-    statements.ADD_PAYLOAD,
-    statements.ADD_EVENT,
-    statements.DELETE_FAILURE,
-    statements.ADD_FAILURE,
-    statements.DELETE_EVENT,
-    statements.DELETE_UNUSED_PAYLOAD,
-    statements.DELETE_CALLBACK,
-    statements.SAVE_QUEUE,
-)
-_NEW = {
-    "finished_at": None,
-    "sender": "",
-    "caller": "",
-    "queue": "",
-    "waiting": 0,
-    "size": 0,
-    "due_at": None,
-    "waits_for": None,
-    "changed_at": 0,
-}
+T = TypeVar("T")
+
+BATCH = 250
+_GATHER_TURNS, _GATHER_SECONDS = 8, 0.003
+_BATCH_BYTES = 4 * MIB
 
 
-class Row:
-    """A callback and its queue."""
-
-    def __init__(self, columns: Any, keyring: Keyring) -> None:
-        self._columns = columns
-        self._keyring = keyring
-        self.id: bytes = columns["id"]
-        self.sealed = Sealed(self.id, columns["task"], columns["key_id"], columns["ciphertext"])
-        self.sender: str = columns["sender"]
-        self.caller: str = columns["caller"]
-        self.finished_at: float | None = columns["finished_at"]
-        self.due_at: float | None = columns["due_at"]
-        self.changed_at: float = columns["changed_at"]
-        """When it was last registered, or its `due_at` last changed."""
-        self.waits_for: str | None = columns["waits_for"]
-
-    @cached_property
-    def callback(self) -> Callback:
-        """Raises Unreadable."""
-        return self._keyring.open(self.sealed, finished=self.finished_at is not None)
-
-    @cached_property
-    def queue(self) -> Queue:
-        return read_queue(self._columns)
+class _Change(NamedTuple):
+    task: bytes
+    make: Callable[["Transaction"], Awaitable[Any]]
+    size: int
+    leasing: Sequence[bytes]
+    must_last: bool
+    result: asyncio.Future[Any]
 
 
 class Transaction:
-    def __init__(self, connection: Connection, keyring: Keyring) -> None:
+    def __init__(self, database: Database, connection: Connection) -> None:
+        self._database = database
         self.connection = connection
-        self.keyring = keyring
         self.now = 0.0
-        self.rows: defaultdict[bytes, list[Row]] = defaultdict(list)
-        """By their task's digest."""
-        self._changed: dict[bytes, Row] = {}
-        self._writes: defaultdict[str, list[Values]] = defaultdict(list)
+        self.rows: defaultdict[bytes, dict[bytes, Row]] = defaultdict(dict)
+        """By their task's digest, and their id."""
+        self.payloads: dict[bytes, Payload] = {}
+        """Those that came with the rows, or were added."""
+        self.changed: dict[bytes, Row] = {}
+        self._writes: list[Write] = []
 
-    async def begin(self, tasks: Collection[bytes], seconds: float, must_last: bool) -> None:
-        await self.connection.begin(tasks, seconds, must_last)
-        for columns in await self.connection.fetch(statements.OF_TASKS, [*tasks]):
-            self.rows[columns["task"]].append(Row(columns, self.keyring))
-
-    async def commit(self) -> None:
-        for row in self._changed.values():
-            queue = row.queue
-            waits_for = row.waits_for if queue.state(self.now) is State.WAITING else None
-            counts = write_queue(queue), queue.waiting, queue.size, queue.due_at
-            self._writes[statements.SAVE_QUEUE].append(
-                (row.id, row.sender, row.caller, *counts, waits_for, row.finished_at, row.changed_at)
-            )
-        await self._write(commit=True)
-
-    def find(self, task: bytes, ids: Collection[bytes]) -> Row | None:
-        return next((row for row in self.rows[task] if row.id in ids), None)
+    async def begin(self, batch: Sequence[_Change]) -> None:
+        tasks, leasing = {each.task for each in batch}, [name for each in batch for name in each.leasing]
+        await self.connection.begin(tasks, seconds_for(0), must_last=any(each.must_last for each in batch))
+        for columns in await self.connection.fetch(statements.OF_TASKS, [*tasks], leasing):
+            if not (row := self.rows[columns["task"]].get(columns["id"])):
+                row = self.rows[columns["task"]][columns["id"]] = Row.read(columns, self._database.keyring)
+            if columns["position"]:
+                row.events[columns["position"]] = stub_of(columns, self._database.offset)
+            if key_id := columns["payload_key_id"]:
+                self.payloads[columns["payload"]] = Payload(columns["payload"], key_id, columns["payload_ciphertext"])
+        self.now = self._database.now()
 
     def save(self, row: Row) -> None:
-        """After any change to it or to its queue."""
-        row.finished_at = (row.finished_at or self.now) if row.queue.is_finished else None
-        if row.queue.due_at != row.due_at:
-            row.due_at, row.changed_at = row.queue.due_at, self.now
-        self._changed[row.id] = row
+        """After any change to it."""
+        self.rows[row.task][row.id] = self.changed[row.id] = row
+        self._writes += row.writes
+        row.writes = []
 
-    def put(self, sealed: Sealed) -> Row:
-        if row := self.find(sealed.task, [sealed.id]):
-            row.sealed = sealed
-            vars(row).pop("callback", None)
-        else:
-            self.rows[sealed.task].append(row := Row(sealed._asdict() | _NEW, self.keyring))
-        row.changed_at = self.now
-        self._writes[statements.PUT_CALLBACK].append((*sealed, self.now))
-        return row
+    def add_payloads(self, payloads: Payloads) -> None:
+        for payload in filter(None, payloads.at_hand.values()):
+            self.payloads[payload.id] = payload
+            self._writes.append((statements.ADD_PAYLOAD, (*payload, self.now)))
 
-    async def delete(self, row: Row) -> Sequence[Event]:
-        """With its failures, and the events that this returns."""
-        self.remove(row, events := await self.waiting(row))
-        self.remove_failures(await self.failures(row))
-        self.rows[row.sealed.task].remove(row)
-        self._changed.pop(row.id, None)
-        self._writes[statements.DELETE_CALLBACK].append((row.id,))
+    async def load(self, row: Row, number: int | None = None) -> None:
+        """This many of its oldest events, or all, without their contents."""
+        if len(row.events) < (number := min(number or row.waiting, row.waiting)):
+            found = await self.fetch(statements.OLDEST_EVENTS, row.id, number)
+            row.events = {columns["position"]: stub_of(columns, self._database.offset) for columns in found}
+
+    async def delete(self, row: Row) -> None:
+        """With its events and its failures."""
+        await self.load(row)
+        row.clear(Outcome.DELETED, row.expendable())  # an attempt that is under way reports its own
+        for failure in await self.fetch(statements.FAILURES_OF, row.id):
+            row.writes += failure_removed(failure)
+        row.writes.append((statements.DELETE_CALLBACK, (row.id,)))
+        self.save(row)
+        self.changed[b"deleted" + row.id] = self.changed.pop(self.rows[row.task].pop(row.id).id)
         await self._write()  # before anything else makes a row with its id
-        return events
 
-    def add_payloads(self, payloads: Iterable[Payload]) -> None:
-        for payload in payloads:
-            self._writes[statements.ADD_PAYLOAD].append((*payload, self.now))
-
-    def add(self, row: Row, event: Event) -> None:
-        flags = event.final, event.recoverable, event.has_content
-        self._writes[statements.ADD_EVENT].append(
-            (row.id, event.position, event.kind.value, *flags, event.size, *_stored(event))
-        )
-
-    def remove(self, row: Row, events: Iterable[Event]) -> None:
-        for event in events:
-            self._writes[statements.DELETE_EVENT].append((row.id, event.position))
-            self._release(*_stored(event)[:2])
-
-    def add_failure(self, row: Row, failure: Failure) -> None:
-        event, (position, delivery_id, sequence), category, status, attempts = failure
-        outcome = self.now, str(category), status, attempts, event.kind.value, event.final
-        self._writes[statements.ADD_FAILURE].append(
-            (row.id, delivery_id, position, sequence, *outcome, event.size, *_stored(event))
-        )
-
-    def remove_failures(self, failures: Iterable[Any]) -> None:
-        for failure in failures:
-            self._writes[statements.DELETE_FAILURE].append((failure["queue"], failure["delivery_id"]))
-            self._release(failure["payload"], failure["task_payload"])
-
-    async def waiting(self, row: Row) -> list[Event]:
-        """Without their bodies."""
-        if not row.queue.waiting:
-            return []
+    async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
+        """It sees the changes so far, but for those to the queues' own rows."""
         await self._write()
-        return [*map(event_of, await self.connection.fetch(statements.OLDEST_EVENTS, row.id, _ALL))]
+        return await self.connection.fetch(statement, *values)
 
-    async def failures(self, row: Row) -> Sequence[Any]:
-        await self._write()
-        return await self.connection.fetch(statements.FAILURES_OF, row.id)
-
-    async def has_failure(self, row: Row, delivery_id: str) -> bool:
-        await self._write()
-        return bool(await self.connection.fetch(statements.HAS_FAILURE, row.id, delivery_id))
-
-    def _release(self, *payloads: bytes | None) -> None:
-        self._writes[statements.DELETE_UNUSED_PAYLOAD] += [(each,) for each in payloads if each]
+    async def commit(self) -> None:
+        self._writes += [row.saved(self.now) for name, row in self.changed.items() if name == row.id]
+        await self._write(commit=True)
 
     async def _write(self, *, commit: bool = False) -> None:
-        writes = [(statement, rows) for statement in _IN_ORDER if (rows := self._writes.pop(statement, None))]
+        writes, self._writes = self._writes, []
         if writes or commit:
-            await self.connection.write(writes, commit=commit)
+            await self.connection.write(in_order(writes), commit=commit)
 
 
-def _stored(event: Event) -> Stored:
-    if not event.stored:
-        raise ValueError("the event has no payload")
-    return event.stored
+def in_order(writes: Iterable[Write]) -> list[tuple[str, list[Values]]]:
+    grouped: dict[str, list[Values]] = {statement: [] for statement in statements.WRITES_IN_ORDER}
+    for statement, values in writes:
+        grouped[statement].append(values)
+    return [each for each in grouped.items() if each[1]]
+
+
+class Batcher:
+    """`on_saved` is told of each row that a commit has changed."""
+
+    def __init__(self, database: Database, on_saved: Callable[[Row, float], None]) -> None:
+        self._database = database
+        self._on_saved = on_saved
+        self._waiting: deque[_Change] = deque()
+        self._runner: asyncio.Task[None] | None = None
+
+    async def __call__(
+        self,
+        task: bytes,
+        make: Callable[[Transaction], Awaitable[T]],
+        size: int = 0,
+        *,
+        leasing: Sequence[bytes] = (),
+        must_last: bool = True,
+    ) -> T:
+        """`make` touches only this task's rows, and raises nothing.
+
+        Unless a change `must_last`, a crash of the database may undo it, until one that must has followed.
+        """
+        result: asyncio.Future[T | Outage] = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Change(task, make, size, leasing, must_last, result))
+        if self._runner is None or self._runner.done():
+            self._runner = asyncio.create_task(self._run(), context=contextvars.Context())
+        if isinstance(made := await result, Outage):
+            raise made
+        return made
+
+    async def aclose(self) -> None:
+        if self._runner and self._runner.cancel():
+            await asyncio.wait([self._runner])
+
+    async def _run(self) -> None:
+        batch: list[_Change] = []
+        cause = "the store was closed"
+        try:
+            while self._waiting:
+                await self._gather()
+                batch, size = [], 0
+                while self._waiting and len(batch) < BATCH and size < _BATCH_BYTES:
+                    batch.append(self._waiting.popleft())
+                    size += batch[-1].size
+                transaction, results = await self._database.run(partial(self._make_all, batch), seconds_for(size))
+                for change, result in zip(batch, results, strict=True):
+                    _resolve(change, result)
+                for row in transaction.changed.values():
+                    self._on_saved(row, self._database.now())
+        except Outage as outage:
+            cause = outage.cause
+        finally:
+            for change in (*batch, *self._waiting):
+                _resolve(change, Outage(cause))
+            self._waiting.clear()
+
+    async def _gather(self) -> None:
+        """Those that one commit or one poll of the sockets has woken come a few turns of the loop apart."""
+        clock, seen, quiet_turns = asyncio.get_running_loop().time, 0, 0
+        until = clock() + _GATHER_SECONDS
+        while quiet_turns < _GATHER_TURNS and len(self._waiting) < BATCH and clock() < until:
+            quiet_turns, seen = quiet_turns + 1 if seen == len(self._waiting) else 0, len(self._waiting)
+            await asyncio.sleep(0)
+
+    async def _make_all(self, batch: Sequence[_Change], connection: Connection) -> tuple[Transaction, list[object]]:
+        transaction = Transaction(self._database, connection)
+        await transaction.begin(batch)
+        results = [await change.make(transaction) for change in batch]
+        await transaction.commit()
+        return transaction, results
+
+
+def _resolve(change: _Change, result: object) -> None:
+    if not change.result.done():
+        change.result.set_result(result)

@@ -21,7 +21,6 @@ class WholeTasks(Composer):
     max_bytes: int
 
     encoding = SDK_0_3
-    joins_events = True
 
     def wants_latest_only(self, callback: Callback) -> bool:
         return True

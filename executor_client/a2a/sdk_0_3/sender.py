@@ -59,7 +59,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
             record.gathered = copy_of(task)
             if record.state is not State.SAVED:
                 self._enter(record, State.SAVED, _GATHER_SECONDS)
-        await self.engine.stored(task.id)
+        await self.engine.store.stored(task.id)
 
     def _final_event(self, record: _Record, task: Task) -> Event | None:
         if task.status.state not in _ENDS:

@@ -26,7 +26,6 @@ class A2AComposer(Composer):
     _max_bytes: int
 
     encoding = SDK_1
-    joins_events = True
 
     def wants_latest_only(self, callback: Callback) -> bool:
         return callback.version == PROTOCOL_VERSION_0_3

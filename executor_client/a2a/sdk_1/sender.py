@@ -80,7 +80,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
         if record.state is State.ENDED:
             record.told_status = _status_hash(event)
         if published:
-            await self.engine.stored(task_id)
+            await self.engine.store.stored(task_id)
             if not published.is_restated:
                 await self.engine.wait_for_room(task_id, 0)
 

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import func, select
 
 from executor_client import CallbackClient, Caller, Outcome
-from executor_client.sql import SqlStore, batcher, database
+from executor_client.sql import SqlStore, database, transaction
 from executor_client.sql.transaction import Transaction
 from executor_client.store import StoreUnavailable
 from tests.unit.client.rig import anyone
@@ -60,7 +60,7 @@ async def test_10000_tasks_end_at_once_while_registrations_go_on(either):
 async def test_a_queue_of_registrations_is_no_outage_and_holds_up_no_read(either, monkeypatch):
     async with SqlStore(either, keys=OLD) as store:
         monkeypatch.setattr(database, "DEADLINE", 2)
-        monkeypatch.setattr(batcher, "BATCH", 1)
+        monkeypatch.setattr(transaction, "BATCH", 1)
         begin = Transaction.begin
 
         async def slowly(*arguments):

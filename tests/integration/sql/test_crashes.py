@@ -65,10 +65,10 @@ async def test_10000_events_arrive_whole_and_in_order(postgres, url, receiver, s
             replicas[victim], spare = spare, await start(guard=True) if number < max(KILLED_AT) else None
 
     async def the_outage_is_felt():
-        return await sql(url, "SELECT count(waits_for) FROM callback_guard_callbacks") != [(0,)]
+        return await sql(url, "SELECT count(waits_for) FROM callback_guard_registrations") != [(0,)]
 
     async def all_is_out():
-        return await sql(url, "SELECT count(due_at) FROM callback_guard_callbacks") == [(0,)]
+        return await sql(url, "SELECT count(due_at) FROM callback_guard_registrations") == [(0,)]
 
     await until(the_outage_is_felt, 120)
     async with shaky.serving(SHAKY_RECEIVER):
@@ -87,6 +87,11 @@ async def test_10000_events_arrive_whole_and_in_order(postgres, url, receiver, s
     assert 1 < max(tries.values()) <= 3
     assert len({(delivery_id(each), each.headers["x-a2a-sequence"], each.body) for each in requests}) == len(tries)
     await asyncio.gather(*(replica.ask("flush") for replica in replicas))
-    for table, left in (("events", 0), ("payloads", 0), ("failures", 0), ("callbacks WHERE finished_at IS NULL", 0)):
+    for table, left in (
+        ("events", 0),
+        ("payloads", 0),
+        ("failures", 0),
+        ("registrations WHERE finished_at IS NULL", 0),
+    ):
         assert await sql(url, f"SELECT count(*) FROM callback_guard_{table}") == [(left,)]
     print(f"{len(requests)} requests for {len(tries)} deliveries; tries: {Counter(tries.values())}")

@@ -92,10 +92,10 @@ async def test_a_caller_is_told_of_an_outage_and_nothing_about_the_database(url,
     handler = agents[0]["handler"]
     task = await handler.on_message_send(message(message_id="1"), ServerCallContext())
     config = TaskPushNotificationConfig(task_id=task.id, url=f"https://{HOST}/a2a")
-    await sql(url, "ALTER TABLE callback_guard_callbacks RENAME TO away")
+    await sql(url, "ALTER TABLE callback_guard_registrations RENAME TO away")
     with pytest.raises(InternalError, match=r"^the callback store is unavailable; try again$"):
         await handler.on_create_task_push_notification_config(config, ServerCallContext())
-    await sql(url, "ALTER TABLE away RENAME TO callback_guard_callbacks")
+    await sql(url, "ALTER TABLE away RENAME TO callback_guard_registrations")
     assert (await handler.on_create_task_push_notification_config(config, ServerCallContext())).url == config.url
 
 

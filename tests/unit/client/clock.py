@@ -3,11 +3,10 @@
 import asyncio
 from contextlib import contextmanager
 from functools import wraps
-from types import SimpleNamespace
 
 import pytest
 
-from executor_client.sql import database, drivers, encoding, schema
+from executor_client.sql import database, drivers
 from tests.unit.sql import sql_contract
 
 EPOCH = 1_800_000_000
@@ -48,11 +47,9 @@ def virtual_time(monkeypatch):
         for owner, name in (
             (database.Database, "run"),
             (database.Database, "close"),
-            (schema, "open_tables"),
             (sql_contract, "on_connection"),
         ):
             patch.setattr(owner, name, counted(getattr(owner, name)))
         for driver in (drivers._Sqlite, drivers._Postgresql):
             patch.setattr(driver, "clock", read_clock)
-        patch.setattr(encoding, "time", SimpleNamespace(time=lambda: EPOCH + now))
         yield loop.time

@@ -30,7 +30,7 @@ class FlakyStore(MemoryStore):
                 raise StoreUnavailable
             return await method(*arguments, **keywords)
 
-        return call if name in ("put", "get", "list", "delete", "lease", "begin", "settle") else method
+        return call if name in ("put", "get", "list", "delete", "lease", "settle") else method
 
 
 async def anyone(caller, task_id):

@@ -1,9 +1,4 @@
-"""What every CallbackStore must do. Subasync def finish(store, task_id):
-    store.append(task_id, silent_end(asyncio.get_running_loop().time()))
-    await store.stored(task_id)
-
-
-class StoreContract and supply a `store` fixture: empty, and entered."""
+"""What every CallbackStore must do. Subclass StoreContract and supply a `store` fixture: empty, and entered."""
 
 import asyncio
 from dataclasses import replace

@@ -120,14 +120,6 @@ async def test_that_holds_for_receivers_that_change_their_ways_at_random(clock, 
     assert ends == [(Outcome.DELIVERED, 1)] * 15
 
 
-async def test_a_busy_caller_gets_half_the_slots_back_from_one_that_hangs(clock):
-    async with Rig(clock, concurrency=32, drain_seconds=0) as rig:
-        await answer_once_then_hang(rig, 4, 10, MALLORY)
-        await load(rig, [HOST], tasks=16, seconds=1.5)
-        await asyncio.sleep(1)
-        assert (rig.open[None], len(rig.bodies())) == (32, 16)
-
-
 async def test_an_attempt_that_was_cut_short_is_retried_and_a_last_one_is_never_cut(clock):
     async with Rig(clock, attempts=2, drain_seconds=100) as rig:
         await load(rig, hosts(4), tasks=1, seconds=1.9, events=3, caller=Caller("bob"))

@@ -11,6 +11,7 @@ import pytest
 from a2a.types import CancelTaskRequest
 
 from executor_client.delivery import decisions
+from executor_client.delivery.composer import Composer
 from executor_client.sql import SqlStore, StoreMisconfigured, queues
 from netpolicy import Policy
 from tests.unit.client.behaviour import ASKS, DONE, Behaviour, down_until
@@ -20,7 +21,7 @@ from tests.unit.client.workload import VERSIONS, Receiver, artifact, chunks, kno
 from tests.unit.client.world import ID, QUICK, SEQUENCE, cut_off, losing_answers, now, numbered, send
 from tests.unit.sql.sql_contract import NEW, OLD, log_everything, sql
 
-TABLES = [f"callback_guard_{name}" for name in ("callbacks", "events", "failures", "payloads")]
+TABLES = [f"callback_guard_{name}" for name in ("registrations", "events", "failures", "payloads")]
 
 
 async def failures_of(store):
@@ -130,11 +131,11 @@ class OutboxContract(Behaviour):
     async def test_events_arrive_after_the_database_has_lost_its_latest_commits(self, world, client, url):
         await send(client, numbered(0))
         await client.flush()
-        await sql(url, "CREATE TABLE standby AS SELECT * FROM callback_guard_callbacks")
+        await sql(url, "CREATE TABLE standby AS SELECT * FROM callback_guard_registrations")
         await send(client, numbered(1, 2, 3))
         await client.flush()
-        await sql(url, "DELETE FROM callback_guard_callbacks")
-        await sql(url, "INSERT INTO callback_guard_callbacks SELECT * FROM standby")
+        await sql(url, "DELETE FROM callback_guard_registrations")
+        await sql(url, "INSERT INTO callback_guard_registrations SELECT * FROM standby")
         await send(client, numbered(4, 5), final=True)
         await client.flush()
         assert world.bodies() == numbered(*range(6))
@@ -144,7 +145,9 @@ class OutboxContract(Behaviour):
         await send(client, numbered(0))
         await client.flush()
         await client.aclose()
-        await sql(url, "UPDATE callback_guard_callbacks SET due_at = due_at + 86400, changed_at = changed_at + 86400")
+        await sql(
+            url, "UPDATE callback_guard_registrations SET due_at = due_at + 86400, changed_at = changed_at + 86400"
+        )
         world.status = 204
         await (await world.start()).flush()
         assert world.bodies() == numbered(0)
@@ -411,7 +414,7 @@ class OutboxContract(Behaviour):
         for task in ("task", "done"):
             await send(client, numbered(0), task, final=True)
         await asyncio.sleep(5)
-        assert await rows(url, "callbacks") == 1
+        assert await rows(url, "registrations") == 1
         await asyncio.sleep(40)
         assert [request.url.path for request in world.accepted] == ["/done", "/task"]
 
@@ -495,11 +498,12 @@ class OutboxContract(Behaviour):
         assert agent.losses()[-1][0] == "superseded"
 
     async def test_an_event_that_meets_a_bug_is_set_aside(self, world, client, monkeypatch):
-        def compose(composer, lease, **options):
-            assert lease.events[0].body != b"0"
-            return decisions.compose(composer, lease, **options)
+        def compose(composer, callback, events, *arguments, **options):
+            assert events[0].body != b"0"
+            return usual(composer, callback, events, *arguments, **options)
 
-        monkeypatch.setattr("executor_client.delivery.worker.compose", compose)
+        usual = Composer.compose
+        monkeypatch.setattr(Composer, "compose", compose)
         await send(client, numbered(0, 1))
         await client.flush()
         assert world.bodies() == numbered(1)

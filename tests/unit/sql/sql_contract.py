@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import logging
-import shutil
 import signal
 import sys
 import traceback
@@ -14,16 +13,16 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from sqlalchemy import Double, LargeBinary, Text, column, insert, select, table, text, update
+from sqlalchemy import Double, LargeBinary, NullPool, Text, column, insert, select, table, text, update
+from sqlalchemy.ext.asyncio import create_async_engine
 
-from executor_client.sql import SqlStore, StoreMisconfigured, drivers, schema
+from executor_client.sql import SqlStore, StoreMisconfigured, schema
 from executor_client.sql.sealing import Keyring, row_ids, task_digest
-from executor_client.sql.url import parse
 from executor_client.store import Callback, Key, StoreUnavailable
 from tests.unit.client.store_contract import LIMIT, StoreContract, callback, finish
 
 callbacks = table(
-    "callback_guard_callbacks",
+    "callback_guard_registrations",
     *(column(name, LargeBinary) for name in ("id", "task", "ciphertext")),
     *(column(name, Double) for name in ("registered_at", "finished_at")),
     column("key_id", Text),
@@ -48,7 +47,10 @@ asyncio.run(main())
 
 async def on_connection(url, function):
     """Behind the store's back."""
-    engine = drivers.create_engine(parse(url))
+    unnamed = {"statement_cache_size": 0, "prepared_statement_cache_size": 0, "prepared_statement_name_func": str}
+    scheme, _, rest = url.partition(":")
+    driver, arguments = ("aiosqlite", {}) if scheme == "sqlite" else ("asyncpg", unnamed)
+    engine = create_async_engine(f"{scheme}+{driver}:{rest}", connect_args=arguments, poolclass=NullPool)
     try:
         async with engine.begin() as connection:
             return await connection.run_sync(function)
@@ -88,6 +90,11 @@ async def fill(url, stored, registered_at=0):
         keyring.seal(each, row_ids(each.key, "")[0])._asdict() | {"registered_at": registered_at} for each in stored
     ]
     await on_connection(url, lambda connection: connection.execute(insert(callbacks), rows))
+
+
+async def load_format_1(url):
+    statements = (FORMAT_1 / f"{url.partition(':')[0]}.sql").read_text().split(";\n")[:-1]
+    await on_connection(url, lambda connection: [connection.exec_driver_sql(each) for each in statements])
 
 
 def transactions_of(store):
@@ -234,7 +241,7 @@ class SqlContract(StoreContract):
             await store.put(secret, LIMIT)
             assert await store.get(secret.key) == secret
             rows = await sql(url, select(callbacks))
-            await sql(url, "CREATE UNIQUE INDEX trap ON callback_guard_callbacks (key_id)")
+            await sql(url, "CREATE UNIQUE INDEX trap ON callback_guard_registrations (key_id)")
             with pytest.raises(StoreUnavailable) as failure:
                 await store.put(callback("another", **SECRETS), LIMIT)
         assert "unique constraint" in caplog.text.lower()
@@ -328,30 +335,20 @@ class SqlContract(StoreContract):
         assert await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}") == [("999",)]
         assert await store.list("task") == [callback()]
 
-    @pytest.mark.parametrize("works", [True, False])
-    async def test_a_later_migration_runs_whole_or_not_at_all(self, url, store, tmp_path, monkeypatch, works):
-        await store.put(callback(), LIMIT)
-        shutil.copytree(Path(schema.__file__).parent / "migrations", tmp_path / "migrations")
-        [(latest,)] = await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}")
-        steps = f"op.execute('CREATE TABLE later (n INT)'); op.execute('SELECT * FROM {'later' if works else 'typo'}')"
-        script = f"revision, down_revision = 'later', {latest!r}\ndef upgrade(op): {steps}\n"
-        (tmp_path / "migrations/later.py").write_text(script)
-        monkeypatch.setattr(schema, "__file__", str(tmp_path / "schema.py"))
-        if works:
-            async with SqlStore(url, keys=[OLD]):
-                await sql(url, "DROP TABLE later")
-        else:
-            with pytest.raises(StoreUnavailable, match="typo"):
-                await SqlStore(url, keys=[OLD]).__aenter__()
-            await sql(url, "CREATE TABLE later (n INT)")
-        assert await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}") == [("later" if works else latest,)]
-        assert await store.list("task") == [callback()]
+    async def test_a_migration_runs_whole_or_not_at_all(self, url):
+        await load_format_1(url)
+        await sql(url, "CREATE TABLE callback_guard_failures (theirs INT)")  # which is the last to be created
+        with pytest.raises(StoreUnavailable, match="already exists"):
+            await SqlStore(url, keys=[OLD]).__aenter__()
+        assert await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}") == [("1",)]
+        assert await sql(url, "SELECT * FROM callback_guard_callbacks")
+        await sql(url, "DROP TABLE callback_guard_failures")
+        async with SqlStore(url, keys=[OLD]):
+            assert await sql(url, f"SELECT * FROM {schema.VERSION_TABLE}") == [(schema.VERSION,)]
 
     async def test_what_the_first_release_stored_opens_whole(self, url):
         """Never regenerate these files. A new format gets a folder of its own."""
-        dump = FORMAT_1 / f"{url.partition(':')[0]}.sql"
-        for statement in dump.read_text().split(";\n")[:-1]:
-            await on_connection(url, lambda connection, statement=statement: connection.exec_driver_sql(statement))
+        await load_format_1(url)
         stored = json.loads((FORMAT_1 / "contents.json").read_text())
         expected = [Callback(**fields | {"key": Key(*fields["key"])}) for fields in stored["callbacks"]]
         async with SqlStore(url, keys=stored["keys"], keep_finished=timedelta(days=36500)) as store:

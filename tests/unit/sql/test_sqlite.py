@@ -13,6 +13,7 @@ from tests.unit.client.store_contract import LIMIT, callback
 from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract
 
 EXPLAIN = "EXPLAIN QUERY PLAN "
+STATEMENTS = [name for name, value in vars(statements).items() if name[0].isupper() and isinstance(value, str)]
 
 
 class TestSqlite(SqlContract):
@@ -27,7 +28,7 @@ async def test_a_relative_path_gives_a_file_without_secrets(tmp_path, monkeypatc
     async with SqlStore(f"{scheme}:///callbacks.db", keys=OLD) as store:
         await store.put(callback(**SECRETS), LIMIT)
     stored = (tmp_path / "callbacks.db").read_bytes()
-    assert b"callback_guard_callbacks" in stored
+    assert b"callback_guard_registrations" in stored
     assert b"SECRET" not in stored
 
 
@@ -43,12 +44,11 @@ async def test_a_file_of_another_kind_is_left_as_it_is(tmp_path):
     assert notes.read_text() == "some notes\n" * 100
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, value in vars(statements).items() if "$1" in str(value) and name.isupper()]
-)
+@pytest.mark.parametrize("name", [name for name in STATEMENTS if "$1" in getattr(statements, name)])
 async def test_no_statement_of_a_delivery_walks_the_rows_of_other_tasks(tmp_path, name):
     async with SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD).without_pruning():
         statement = re.sub(r"= ANY\((.*?)\)", r"IN (\1)", getattr(statements, name))
+    statement = statement.replace("FOR UPDATE SKIP LOCKED", "")
     with closing(sqlite3.connect(tmp_path / "callbacks.db")) as outsider:
         steps = [row[-1] for row in outsider.execute(EXPLAIN + re.sub(r"\$\d+", "1", statement))]
     assert [step for step in steps if re.match(r"SCAN (callback_guard_\w+|[cefp])\b", step)] == []
@@ -58,14 +58,14 @@ async def test_an_outside_reader_holds_up_no_registration(tmp_path):
     async with SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD) as store:
         with closing(sqlite3.connect(tmp_path / "callbacks.db")) as outsider:
             outsider.execute("BEGIN")
-            outsider.execute("SELECT * FROM callback_guard_callbacks").fetchall()
+            outsider.execute("SELECT * FROM callback_guard_registrations").fetchall()
             assert await store.put(callback(), LIMIT)
 
 
 async def test_a_full_disk_says_what_to_do_and_ends_without_a_restart(tmp_path, monkeypatch, caplog):
-    async def begin_with_little_room(connection, *arguments):
+    async def begin_with_little_room(connection, *arguments, **options):
         await connection.fetch("PRAGMA max_page_count = 1")  # which leaves it the pages that it has
-        await begin(connection, *arguments)
+        await begin(connection, *arguments, **options)
 
     begin, large = drivers._Sqlite.begin, callback(token="x" * 16_000)
     async with SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD) as store:
