@@ -3,14 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Self
+from typing import Any, Self, TypedDict
+
+from a2a.server.agent_execution import RequestContextBuilder
+from a2a.server.tasks import PushNotificationConfigStore, PushNotificationSender
 
 from executor_client.a2a.redaction import redacting
 from executor_client.a2a.tracker import Tracker
-from executor_client.a2a.wiring import HandlerOptions, warn_of_callbacks_in_memory
 from executor_client.a2a.wrapping import Method, wrapping
+from executor_client.core.report import logger
 from executor_client.delivery.store import CallbackStatus
 from executor_client.engine import Engine
+
+
+class HandlerOptions(TypedDict):
+    push_config_store: PushNotificationConfigStore
+    push_sender: PushNotificationSender
+    request_context_builder: RequestContextBuilder
 
 
 class Guard(ABC):
@@ -31,7 +40,12 @@ class Guard(ABC):
             await self._engine.open()
             self._installed = installing.pop_all()
         if self._may_miss_callbacks:
-            warn_of_callbacks_in_memory(self._task_store)
+            logger.warning(
+                "callbacks are kept in this process's memory, but tasks are in a %s. If other workers share it, a "
+                "callback misses the events of every worker but the one that took it: pass store=SqlStore(...). "
+                "If this is the only one, pass store=MemoryStore() to say so",
+                type(self._task_store).__name__,
+            )
         return self
 
     async def __aexit__(self, *_: object) -> None:

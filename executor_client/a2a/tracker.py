@@ -23,7 +23,7 @@ from typing import Any, Generic, TypeVar
 
 from executor_client.core.limits import IDLE_TASKS
 from executor_client.core.outcome import Outcome
-from executor_client.core.report import Report
+from executor_client.core.report import Report, logger
 from executor_client.delivery.events import Event, Kind, Publication, silent_end
 from executor_client.engine import Engine
 
@@ -103,6 +103,12 @@ class Tracker(ABC, Generic[R]):
             self._release(record)
         else:
             self._set_timer(record, seconds)
+
+    def _can_tell(self) -> bool:
+        """Of a save, which must succeed either way."""
+        if rule := self.engine.misuse():
+            logger.error("a task was saved where its receivers cannot be told: %s", rule)
+        return not rule
 
     def _report_left_out(self, task_id: str) -> None:
         self.engine.report(Report("delivery", Outcome.INTERNAL_ERROR, task_id, "", kind=Kind.ARTIFACT))

@@ -1,19 +1,15 @@
 """The client, as the parts that the request handler of a2a-sdk 0.3 takes."""
 
 from contextlib import AbstractContextManager
-from functools import partial
 
 from a2a.server.agent_execution import RequestContextBuilder, SimpleRequestContextBuilder
 from a2a.server.tasks import InMemoryTaskStore, TaskStore
 
-from executor_client.a2a.guard import Guard
-from executor_client.a2a.sdk_0_3.access import Authorize, has_right
+from executor_client.a2a.guard import Guard, HandlerOptions
 from executor_client.a2a.sdk_0_3.callers import NoteMessages
-from executor_client.a2a.sdk_0_3.composer import WholeTasks
-from executor_client.a2a.sdk_0_3.configs import Configs
-from executor_client.a2a.sdk_0_3.sender import Sender
+from executor_client.a2a.sdk_0_3.configs import Authorize, Configs
+from executor_client.a2a.sdk_0_3.sender import Sender, WholeTasks
 from executor_client.a2a.sdk_0_3.tasks import OwnedTasks, OwnerResolver
-from executor_client.a2a.wiring import HandlerOptions
 from executor_client.core.limits import DRAIN_SECONDS, Limits
 from executor_client.core.report import Hook
 from executor_client.core.signer import Signer
@@ -50,12 +46,13 @@ class PushGuard(Guard):
         limits = Limits() if limits is None else limits
         self._owner_resolver, self._sender = owner_resolver, Sender()
         self._tasks = OwnedTasks.of(task_store, owner_resolver)
-        access, composer = partial(has_right, self._tasks, authorize), WholeTasks(limits.payload_bytes)
+        configs = Configs(self._sender, self._tasks, authorize)
+        access, composer = configs.has_right, WholeTasks(limits.payload_bytes)
         engine = Engine("PushGuard", access, composer, policy, limits, store, on_report, drain_seconds, network, signer)
         may_miss_callbacks = store is None and not isinstance(task_store, InMemoryTaskStore)
         super().__init__(task_store, engine, self._sender, may_miss_callbacks=may_miss_callbacks)
         self.handler_options = HandlerOptions(
-            push_config_store=Configs(engine, self._tasks, self._sender),
+            push_config_store=configs,
             push_sender=self._sender,
             request_context_builder=NoteMessages(request_context_builder or SimpleRequestContextBuilder()),
         )

@@ -8,7 +8,7 @@ Invariants: an event is the task's JSON, and needs nothing else to be delivered.
 published once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from a2a.server.tasks import PushNotificationSender
@@ -17,8 +17,12 @@ from pydantic import BaseModel
 
 from executor_client.a2a.sdk_0_3.tasks import copy_of
 from executor_client.a2a.tracker import Record, State, Tracker
-from executor_client.core.report import logger
+from executor_client.a2a.whole_tasks import request_for
+from executor_client.core.callbacks import Callback
+from executor_client.core.outcome import Outcome
+from executor_client.delivery.composer import SDK_0_3, Composer, Request, unsent
 from executor_client.delivery.events import Event, Kind, new_event_id
+from executor_client.delivery.queue import Receiver
 
 _ENDS = (TaskState.completed, TaskState.canceled, TaskState.failed, TaskState.rejected)
 _INTERRUPTIONS = (TaskState.input_required, TaskState.auth_required)
@@ -40,9 +44,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
         super().__init__(_Record)
 
     async def on_saved(self, task: Task) -> None:
-        if rule := self.engine.misuse():
-            logger.error("a task was saved where its receivers cannot be told: %s", rule)
-        else:
+        if self._can_tell():
             await self.send_notification(task)
 
     async def send_notification(self, task: Task) -> None:
@@ -89,6 +91,21 @@ class Sender(Tracker[_Record], PushNotificationSender):
             self._report_left_out(task.id)
             body = _json(_without_bad_parts(task)) or _json(_state_alone(task)) or b""
         return Event(new_event_id(), kind, body, len(body), self.engine.now(), task.status.state in _ENDS)
+
+
+@dataclass
+class WholeTasks(Composer):
+    max_bytes: int
+
+    encoding = SDK_0_3
+
+    def wants_latest_only(self, callback: Callback) -> bool:
+        return True
+
+    def compose(self, callback: Callback, events: Sequence[Event], receiver: Receiver, *, catching_up: bool) -> Request:
+        if not (whole := events[-1].body):
+            return unsent(events, receiver, Outcome.INTERNAL_ERROR)
+        return request_for(whole, events, receiver, self.max_bytes)
 
 
 def _is_new(status: TaskStatus, record: _Record) -> bool:

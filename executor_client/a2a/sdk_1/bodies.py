@@ -1,6 +1,5 @@
 """Events as they are kept, and the body that each protocol version expects: the event in 1.0, the whole task in 0.3."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +18,7 @@ from a2a.utils.constants import (
 from google.protobuf.json_format import Error, MessageToDict  # type: ignore[import-untyped]
 from google.protobuf.message import Error as ProtobufError  # type: ignore[import-untyped]
 
+from executor_client.a2a.whole_tasks import to_json
 from executor_client.core.outcome import Outcome
 from executor_client.delivery.events import Event, Kind, new_event_id
 
@@ -33,10 +33,8 @@ _TAGS: dict[type[PushNotificationEvent], bytes] = {
 _TYPES = {tag: message_type for message_type, tag in _TAGS.items()}
 _FIELDS = {Task: "task", TaskStatusUpdateEvent: "statusUpdate", TaskArtifactUpdateEvent: "artifactUpdate"}
 
-UNRENDERABLE = (ValueError, Error, ProtobufError, RecursionError)
+_UNRENDERABLE = (ValueError, Error, ProtobufError, RecursionError)
 """Raised for what JSON or protocol 0.3 cannot say, such as NaN or a part without content."""
-
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def version_of(context: ServerCallContext) -> str:
@@ -77,8 +75,8 @@ def serialized(message: PushNotificationEvent) -> tuple[bytes, bool]:
     """Also whether that is all of it: protobuf writes values that are nested too deeply for it to read."""
     try:
         return _readable(message), True
-    except UNRENDERABLE:
-        return _readable(without_bad_parts(message, _readable)), False
+    except _UNRENDERABLE:
+        return _readable(_without_bad_parts(message, _readable)), False
 
 
 def thaw(event: Event) -> PushNotificationEvent | None:
@@ -89,16 +87,17 @@ def thaw(event: Event) -> PushNotificationEvent | None:
     return message
 
 
-def render(message: PushNotificationEvent) -> tuple[PushNotificationEvent, bytes, Outcome | None]:
-    """For protocol 1.0: as much of the message as JSON can say, its body, and whether something is left out."""
+def render(message: M, *, whole_task: bool = False) -> tuple[M, bytes, Outcome | None]:
+    """As much of the message as its protocol can say, its body, and whether something is left out."""
+    encode: Callable[[Any], bytes] = _body_for_0_3 if whole_task else body_for_1_0
     try:
-        return message, body_for_1_0(message), None
-    except UNRENDERABLE:
-        sound = without_bad_parts(message, body_for_1_0)
-        return sound, body_for_1_0(sound), Outcome.INTERNAL_ERROR
+        return message, encode(message), None
+    except _UNRENDERABLE:
+        sound = _without_bad_parts(message, encode)
+        return sound, encode(sound), Outcome.INTERNAL_ERROR
 
 
-def without_bad_parts(whole: M, encode: Callable[[Task], object]) -> M:
+def _without_bad_parts(whole: M, encode: Callable[[Task], object]) -> M:
     """A copy without the parts and the metadata that `encode` cannot say, even where they lie deepest in a task."""
 
     def is_sound(parts: Sequence[Part], metadata: Any) -> bool:
@@ -110,7 +109,7 @@ def without_bad_parts(whole: M, encode: Callable[[Task], object]) -> M:
             task.status.message.metadata.CopyFrom(metadata)
         try:
             encode(task)
-        except UNRENDERABLE:
+        except _UNRENDERABLE:
             return False
         return True
 
@@ -149,20 +148,16 @@ def status_of(task: Task) -> TaskStatusUpdateEvent:
 
 def body_for_1_0(message: PushNotificationEvent) -> bytes:
     """A StreamResponse."""
-    return _json({_FIELDS[type(message)]: MessageToDict(message)})
+    return to_json({_FIELDS[type(message)]: MessageToDict(message)})
 
 
-def body_for_0_3(task: Task) -> bytes:
-    return _json(to_compat_task(task).model_dump(mode="json", by_alias=True, exclude_none=True))
+def _body_for_0_3(task: Task) -> bytes:
+    return to_json(to_compat_task(task).model_dump(mode="json", by_alias=True, exclude_none=True))
 
 
 def json_size(message: Any) -> float:
     """Infinite if it cannot be rendered."""
     try:
-        return len(_json(MessageToDict(message)))
-    except UNRENDERABLE:
+        return len(to_json(MessageToDict(message)))
+    except _UNRENDERABLE:
         return math.inf
-
-
-def _json(value: Any) -> bytes:
-    return _encode(value).encode()

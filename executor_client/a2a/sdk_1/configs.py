@@ -1,91 +1,120 @@
-"""The registry behind the SDK's config store interface, which every way to register ends in.
+"""This SDK's config store, and who has a right to a task's callbacks.
 
-Invariants: a refusal is exactly InvalidParamsError, since the SDK answers a subclass with an internal error.
-A caller without a right to a task gets the very answer that the SDK gives for a task that does not exist.
-No config that leaves here holds a token or credentials.
+Invariants: the task store decides, except for the one request that is creating the task. That request is known by a
+mark that the handler's own id generation leaves, never by the task's absence. A tenant needs the application's word.
+A refusal is exactly InvalidParamsError, since the SDK answers a subclass with an internal error.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 
+from a2a.server.agent_execution import RequestContext, RequestContextBuilder
 from a2a.server.cluster import VersionedTaskStore
 from a2a.server.context import ServerCallContext
 from a2a.server.owner_resolver import OwnerResolver
 from a2a.server.tasks import PushNotificationConfigStore
-from a2a.types import AuthenticationInfo, TaskPushNotificationConfig
+from a2a.types import AuthenticationInfo, SendMessageRequest, Task, TaskPushNotificationConfig
 from a2a.utils.constants import PROTOCOL_VERSION_0_3
 from a2a.utils.errors import InternalError, InvalidParamsError, TaskNotFoundError
 
-from executor_client.a2a.sdk_1.access import is_creating, is_sending_a_message
+from executor_client.a2a.configs import Registrations
 from executor_client.a2a.sdk_1.bodies import version_of
 from executor_client.a2a.sdk_1.sender import Sender
-from executor_client.a2a.wiring import misuse, wiring_mistake
-from executor_client.core.callbacks import Callback, StoreUnavailable
-from executor_client.core.outcome import Outcome
-from executor_client.core.registry import Caller, TryAgain
-from executor_client.engine import Engine
-from netpolicy.core.verdict import CallbackRejected
+from executor_client.core.callbacks import Callback
+from executor_client.core.registry import Caller
+from executor_client.core.report import logger
+
+Authorize = Callable[[ServerCallContext, str], Awaitable[bool]]
+"""The application's own check of a caller, `context.tenant` and a task id. It adds to the task store's."""
+
+_CREATING = "executor_client.creating"
 
 
-@dataclass(repr=False, eq=False)
-class Configs(PushNotificationConfigStore):
-    _engine: Engine
-    _tasks: VersionedTaskStore
-    _sender: Sender
-    _owner: OwnerResolver
+class MarkCreation(RequestContextBuilder):
+    """A config sent with a task's first message is registered before the task exists."""
+
+    def __init__(self, builder: RequestContextBuilder) -> None:
+        self._builder = builder
+
+    async def build(
+        self,
+        context: ServerCallContext,
+        params: SendMessageRequest | None = None,
+        task_id: str | None = None,
+        context_id: str | None = None,
+        task: Task | None = None,
+    ) -> RequestContext:
+        built = await self._builder.build(
+            context=context, params=params, task_id=task_id, context_id=context_id, task=task
+        )
+        context.state[_CREATING] = None if task_id else built.task_id
+        return built
+
+
+class Configs(Registrations, PushNotificationConfigStore):
+    def __init__(
+        self, sender: Sender, tasks: VersionedTaskStore, owner: OwnerResolver, authorize: Authorize | None
+    ) -> None:
+        super().__init__(sender)
+        self._tasks = tasks
+        self._owner = owner
+        self._authorize = authorize
+
+    async def has_right(self, caller: Caller, task_id: str) -> bool:
+        context: ServerCallContext = caller.context
+        if caller.instance != context.tenant:
+            return False
+        if context.state.get(_CREATING) != task_id and await self._read_task(caller, task_id) is None:
+            return False
+        if self._authorize:
+            return await self._authorize(context, task_id)
+        if context.tenant:
+            logger.warning("a request that names a tenant is refused, since PushGuard was given no `authorize`")
+        return not context.tenant
 
     async def set_info(
         self, task_id: str, notification_config: TaskPushNotificationConfig, context: ServerCallContext
     ) -> TaskPushNotificationConfig:
-        if mistake := wiring_mistake():
-            raise InternalError(mistake)
+        self._check_wiring()
         config, version = notification_config, version_of(context)
-        with self._protocol_errors(task_id, context):
-            callback = await self._engine.registry.put(
-                self._caller(context, config.tenant),
-                task_id,
-                config.id or (task_id if version == PROTOCOL_VERSION_0_3 else None),
-                config.url,
-                token=config.token,
-                scheme=config.authentication.scheme,
-                credentials=config.authentication.credentials,
-                version=version,
-            )
-        stored = await self._tasks.get(task_id, context)
-        self._sender.on_registered(task_id, stored.task if stored else None, context)
-        await self._engine.store.stored(task_id)
+        callback = await self._put(
+            self._caller(context, config.tenant),
+            task_id,
+            config.id or (task_id if version == PROTOCOL_VERSION_0_3 else None),
+            config.url,
+            token=config.token,
+            scheme=config.authentication.scheme,
+            credentials=config.authentication.credentials,
+            version=version,
+        )
         return _config(callback)
 
     async def get_info(self, task_id: str, context: ServerCallContext) -> list[TaskPushNotificationConfig]:
-        with self._protocol_errors(task_id, context):
-            return [_config(callback) for callback in await self._engine.registry.list(self._caller(context), task_id)]
+        return [*map(_config, await self._list(self._caller(context), task_id))]
 
     async def get_info_for_dispatch(self, task_id: str) -> list[TaskPushNotificationConfig]:
         raise RuntimeError("PushGuard's configs go only to its own push_sender; another sender would skip the checks")
 
     async def delete_info(self, task_id: str, context: ServerCallContext, config_id: str | None = None) -> None:
-        ids = [config.id for config in await self.get_info(task_id, context)] if config_id is None else [config_id]
-        with self._protocol_errors(task_id, context):
-            for each in ids:
-                await self._engine.registry.delete(self._caller(context), task_id, each)
+        await self._delete(self._caller(context), task_id, config_id)
 
     def _caller(self, context: ServerCallContext, tenant: str = "") -> Caller:
         return Caller(self._owner(context), tenant or context.tenant, context)
 
-    @contextmanager
-    def _protocol_errors(self, task_id: str, context: ServerCallContext) -> Iterator[None]:
-        if rule := misuse(self._engine):
-            raise InternalError(rule)
-        try:
-            yield
-        except (StoreUnavailable, TryAgain) as outage:
-            raise InternalError(str(outage)) from None
-        except CallbackRejected as refusal:
-            if refusal.category is Outcome.NOT_AUTHORIZED and not is_creating(context, task_id):
-                named = f"Task {task_id} not found" if is_sending_a_message(context) else None
-                raise TaskNotFoundError(named) from None
-            raise InvalidParamsError(f"Push notification config refused: {refusal}") from None
+    async def _read_task(self, caller: Caller, task_id: str) -> Task | None:
+        stored = await self._tasks.get(task_id, caller.context)
+        return stored.task if stored else None
+
+    def _internal_error(self, message: str) -> Exception:
+        return InternalError(message)
+
+    def _invalid_params(self, message: str) -> Exception:
+        return InvalidParamsError(message)
+
+    def _not_found(self, caller: Caller, task_id: str) -> Exception | None:
+        state = caller.context.state
+        if state.get(_CREATING) == task_id:
+            return None
+        return TaskNotFoundError(f"Task {task_id} not found" if _CREATING in state else None)
 
 
 def _config(callback: Callback) -> TaskPushNotificationConfig:

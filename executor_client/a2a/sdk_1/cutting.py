@@ -1,12 +1,12 @@
-"""Makes a task or an event fit into a request: in pieces for 1.0, and without its largest contents for 0.3."""
+"""Cuts a task or an event into pieces that each fit into a request of protocol 1.0."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from a2a.types import Artifact, Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent
 
-from executor_client.a2a.sdk_1.bodies import UNRENDERABLE, body_for_0_3, json_size, without_bad_parts
+from executor_client.a2a.sdk_1.bodies import json_size
 from executor_client.core.outcome import Outcome
 
 _ENVELOPE_BYTES = 72  # for the StreamResponse, the list of parts, `append` and `lastChunk`
@@ -64,56 +64,3 @@ def bare_status(update: TaskStatusUpdateEvent) -> TaskStatusUpdateEvent:
     bare = TaskStatusUpdateEvent(task_id=update.task_id, context_id=update.context_id, status=update.status)
     bare.status.ClearField("message")
     return bare
-
-
-class Fitted(NamedTuple):
-    task: Task
-    body: bytes | None
-    left_out: Outcome | None
-    can_shrink: bool
-
-
-def fit_0_3(task: Task, wanted_bytes: int, max_bytes: int) -> Fitted:
-    """The task with as much as fits into `wanted_bytes`, or else with just its state."""
-    try:
-        return _fit_0_3(task, wanted_bytes, max_bytes, None)
-    except UNRENDERABLE:
-        return _fit_0_3(without_bad_parts(task, body_for_0_3), wanted_bytes, max_bytes, Outcome.INTERNAL_ERROR)
-
-
-def _fit_0_3(task: Task, wanted_bytes: int, max_bytes: int, left_out: Outcome | None) -> Fitted:
-    for smaller in _smaller_and_smaller(task):
-        if smaller.ByteSize() <= wanted_bytes or not _can_shrink(smaller):
-            body = body_for_0_3(smaller)
-            if len(body) <= (wanted_bytes if _can_shrink(smaller) else max_bytes):
-                return Fitted(smaller, body, left_out, _can_shrink(smaller))
-        left_out = left_out or Outcome.PAYLOAD_TOO_LARGE
-    return Fitted(task, None, left_out, False)
-
-
-def _can_shrink(task: Task) -> bool:
-    return bool(task.history or task.artifacts or task.metadata or task.status.HasField("message"))
-
-
-def _smaller_and_smaller(whole: Task) -> Iterator[Task]:
-    yield whole
-    task = Task()
-    task.CopyFrom(whole)
-    if task.history:
-        task.ClearField("history")
-        yield task
-    sizes = [artifact.ByteSize() for artifact in task.artifacts]
-    while sizes:
-        # A twentieth at a time, so that thousands of artifacts do not take thousands of tries.
-        goal = sum(sizes) * 0.95
-        by_size, going, left = sorted(range(len(sizes)), key=lambda index: (sizes[index], index)), [], sum(sizes)
-        while by_size and left >= goal:
-            going.append(by_size.pop())
-            left -= sizes[going[-1]]
-        for index in sorted(going, reverse=True):
-            del task.artifacts[index], sizes[index]
-        yield task
-    task.ClearField("metadata")
-    yield task
-    task.status.ClearField("message")
-    yield task

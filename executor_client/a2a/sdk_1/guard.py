@@ -8,13 +8,11 @@ from a2a.server.cluster import LegacyTaskStoreAdapter, VersionedTaskStore
 from a2a.server.owner_resolver import OwnerResolver, resolve_user_scope
 from a2a.server.tasks import InMemoryTaskStore, TaskStore
 
-from executor_client.a2a.guard import Guard
-from executor_client.a2a.sdk_1.access import Access, Authorize, MarkCreation
+from executor_client.a2a.guard import Guard, HandlerOptions
 from executor_client.a2a.sdk_1.composer import A2AComposer
-from executor_client.a2a.sdk_1.configs import Configs
+from executor_client.a2a.sdk_1.configs import Authorize, Configs, MarkCreation
 from executor_client.a2a.sdk_1.plugins import PushHooks
 from executor_client.a2a.sdk_1.sender import Sender
-from executor_client.a2a.wiring import HandlerOptions
 from executor_client.a2a.wrapping import wrapping
 from executor_client.core.limits import DRAIN_SECONDS, Limits
 from executor_client.core.report import Hook
@@ -56,13 +54,14 @@ class PushGuard(Guard):
         plugins = get_global() if plugins is None else plugins
         underlying = tasks.store if isinstance(tasks, LegacyTaskStoreAdapter) else tasks
         self._sender = sender = Sender(tasks, plugins)
-        access = Access(tasks, authorize)
+        configs = Configs(sender, tasks, owner_resolver, authorize)
+        access = configs.has_right
         composer = A2AComposer(sender, PushHooks(plugins, limits.request_seconds), limits.payload_bytes)
         engine = Engine("PushGuard", access, composer, policy, limits, store, on_report, drain_seconds, network, signer)
         may_miss_callbacks = store is None and not isinstance(underlying, InMemoryTaskStore)
         super().__init__(task_store, engine, sender, may_miss_callbacks=may_miss_callbacks)
         self.handler_options = HandlerOptions(
-            push_config_store=Configs(engine, tasks, sender, owner_resolver),
+            push_config_store=configs,
             push_sender=sender,
             request_context_builder=MarkCreation(request_context_builder or SimpleRequestContextBuilder()),
         )

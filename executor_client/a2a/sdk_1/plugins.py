@@ -8,14 +8,15 @@ the delivery's id. Each `before_push_send` is followed by one `on_push_sent`. No
 """
 
 import asyncio
+import json
 from dataclasses import dataclass
 
 from a2a.plugins import PluginManager, PushRequest, PushResult
 from a2a.server.tasks.push_notification_sender import PushNotificationEvent
-from a2a.types import Task
 
-from executor_client.a2a.sdk_1.bodies import Shown, body_for_0_3
+from executor_client.a2a.sdk_1.bodies import Shown
 from executor_client.a2a.sdk_1.cutting import as_updates
+from executor_client.a2a.whole_tasks import to_json
 from executor_client.core.attempt import Reply
 from executor_client.core.callbacks import Callback
 from executor_client.core.headers import Headers, added_headers
@@ -45,13 +46,11 @@ class PushHooks:
             try:
                 async with asyncio.timeout(self.seconds):
                     if await is_allowed(shown.message) and shown.task:
-                        allowed = [update.artifact for update in as_updates(shown.task) if await is_allowed(update)]
-                        if len(allowed) < len(shown.task.artifacts):
-                            task = Task()
-                            task.CopyFrom(shown.task)
-                            task.ClearField("artifacts")
-                            task.artifacts.extend(allowed)
-                            body = body_for_0_3(task)
+                        task = json.loads(body)
+                        updates = {update.artifact.artifact_id: update for update in as_updates(shown.task)}
+                        sent = task.pop("artifacts", ())
+                        allowed = [each for each in sent if await is_allowed(updates[each["artifactId"]])]
+                        body = to_json(task | {"artifacts": allowed} if allowed else task)
             except Exception as raised:
                 error = raised
                 log_bug("a push plugin's before_push_send", raised)

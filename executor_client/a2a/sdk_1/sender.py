@@ -25,7 +25,7 @@ from a2a.utils.constants import INTERRUPTED_TASK_STATES, TERMINAL_TASK_STATES
 from executor_client.a2a.sdk_1.bodies import freeze, serialized, status_of
 from executor_client.a2a.tracker import Record, State, Tracker
 from executor_client.a2a.wrapping import Method
-from executor_client.core.report import log_bug, logger
+from executor_client.core.report import log_bug
 from executor_client.delivery.events import Event, Publication
 
 _PUSH_SECONDS = 0.5  # for the SDK to push what it has saved; its own event says more than ours
@@ -54,8 +54,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
 
     async def save(self, save: Method, task: Task, *arguments: Any, **keywords: Any) -> Any:
         result = await save(task, *arguments, **keywords)
-        if rule := self.engine.misuse():
-            logger.error("a task was saved where its receivers cannot be told: %s", rule)
+        if not self._can_tell():
             return result
         record = self._record(task.id)
         if record.state is not State.ENDED or task.status.state != record.told_state:

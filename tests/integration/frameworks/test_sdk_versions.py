@@ -24,7 +24,7 @@ def test_the_adapter_for_0_3_has_the_right_types():
     """`make lint` leaves this package out, since it would judge it by the types of a2a-sdk 1.x."""
     options = ["--python-executable", frameworks.python("strands"), "--cache-dir=.mypy_cache/sdk_0_3"]
     files = sorted(REPOSITORY.glob("executor_client/a2a/sdk_0_3/*.py"))
-    files += [REPOSITORY / f"executor_client/a2a/{shared}.py" for shared in ("guard", "redaction", "tracker", "wiring")]
+    files += [REPOSITORY / f"executor_client/a2a/{each}.py" for each in ("configs", "guard", "redaction", "tracker")]
     printed = run(sys.executable, "-m", "mypy", "--follow-imports=silent", *options, *files, cwd=REPOSITORY)
     assert f"no issues found in {len(files)} source files" in printed
 
