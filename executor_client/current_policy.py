@@ -1,8 +1,8 @@
 """The policy in force, which follows its file.
 
 The kubelet swaps a changed ConfigMap into running pods, so a new partner needs no restart. We read the file every
-few seconds and compare its bytes, which works however it was replaced. A file that is rewritten in place may be
-cut off and still valid, so a change counts only once the file has been left alone for as long.
+few seconds and compare its bytes. JSON that is cut off is invalid, and so is never adopted. YAML may be cut off and
+still valid, so it counts only if it marks its end, or is a new file that has been left alone for as long.
 
 Invariants: only a whole, valid file replaces the policy. The way out (resolver, gateway, proxy) is not followed,
 because the pod's firewall keeps to the one that it was loaded with.
@@ -10,16 +10,28 @@ because the pod's firewall keeps to the one that it was loaded with.
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from executor_client.core.report import logger
-from netpolicy.core.document import PolicyError
+from netpolicy.core.document import PolicyError, read_document
 from netpolicy.core.policy import POLICY_VARIABLE, Policy
 
 POLL_SECONDS = 5
+
+_MARKS_ITS_END = re.compile(rb"\A\s*\{|\n\.\.\.\s*\Z")
+
+
+@dataclass
+class _Reading:
+    content: bytes = b""
+    error: str | None = None
+    inode: int = 0
+    is_at_rest: bool = field(default=True, compare=False)
 
 
 class CurrentPolicy:
@@ -28,7 +40,8 @@ class CurrentPolicy:
     def __init__(self, fixed: Policy | None) -> None:
         named = os.environ.get(POLICY_VARIABLE) if fixed is None else None
         self._file = Path(named).absolute() if named else None
-        self._content = self._seen = self._read()  # before loading, so that a change in between is noticed
+        self._seen = _read(self._file) if self._file else _Reading()  # first, so that a change in between is noticed
+        self._inode = self._seen.inode
         self._policy = self._first = Policy.from_environment() if fixed is None else fixed
 
     def __call__(self) -> Policy:
@@ -52,30 +65,30 @@ class CurrentPolicy:
             await asyncio.to_thread(self._reload, file)  # a large policy takes seconds to parse
 
     def _reload(self, file: Path) -> None:
-        seen, self._seen = self._seen, self._read()
-        if self._seen == self._content or not (self._seen == seen or _is_at_rest(file)):
+        found = _read(file)
+        is_open_ended = not found.error and not _MARKS_ITS_END.search(found.content)
+        if found == self._seen or (is_open_ended and not found.is_at_rest):
             return
-        self._content = self._seen
+        self._seen = found
         try:
-            policy = Policy.load(file)
+            if found.error:
+                raise PolicyError(found.error)
+            policy = Policy.parse(read_document(found.content))
+            if is_open_ended and found.inode == self._inode:
+                raise PolicyError("it was rewritten in place, and may be cut off; end it with a line `...`")
         except PolicyError as error:
-            logger.error("keeping policy %s, because its file is now unusable: %s", self._policy.digest, error)
+            logger.error("keeping policy %s, because %s is now unusable: %s", self._policy.digest, file, error)
             return
-        if self._read() != self._content:  # a writer began meanwhile
-            self._content = None
-            return
-        self._policy = policy
+        self._policy, self._inode = policy, found.inode
         logger.info("following policy %s", policy.digest)
         if any(getattr(policy, key) != getattr(self._first, key) for key in ("resolver", "gateway", "proxy")):
             logger.warning("policy %s has another way out; the old one is used until a restart", policy.digest)
 
-    def _read(self) -> bytes | None:
-        with suppress(OSError):  # loading it will give the reason
-            return self._file.read_bytes() if self._file else None
-        return None
 
-
-def _is_at_rest(file: Path) -> bool:
-    with suppress(OSError):
-        return time.time() - file.stat().st_mtime >= POLL_SECONDS
-    return False
+def _read(path: Path) -> _Reading:
+    try:
+        with path.open("rb") as file:
+            content, status = file.read(), os.fstat(file.fileno())
+    except OSError as error:
+        return _Reading(error=error.strerror)
+    return _Reading(content, None, status.st_ino, abs(time.time() - status.st_mtime) >= POLL_SECONDS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 
@@ -96,15 +97,36 @@ async def test_a_policy_that_was_passed_in_stays(file, internet):
             await client.registry.put(ALICE, "task", "old", f"https://{OLD}/")
 
 
-def test_a_file_that_is_being_rewritten_in_place_is_not_adopted(file, monkeypatch):
-    monkeypatch.setattr(current_policy, "POLL_SECONDS", 60)
+def test_yaml_that_is_rewritten_in_place_counts_only_once_it_marks_its_end(file, monkeypatch, caplog):
+    monkeypatch.setattr(current_policy, "POLL_SECONDS", 0)  # however long its writer stalls
     current = current_policy.CurrentPolicy(None)
     first = current()
     with file.open("w", buffering=1) as writing:
-        writing.write("deny_cidrs: [45.33.0.0/16]\n")  # valid, and without its partners
-        current._reload(file)
-        assert current() is first
-        writing.write(f"partners: [{{host: {NEW}}}]\n")
-    for _ in range(2):
-        current._reload(file)
+        for line in ("deny_cidrs: [45.33.0.0/16]", f"partners: [{{host: {NEW}}}]", "..."):  # valid after each
+            current._reload(file)
+            assert current() is first
+            writing.write(f"{line}\n")
+    assert "end it with a line `...`" in caplog.text
+    current._reload(file)
     assert current() == Policy.load(file) != first
+
+
+def test_yaml_in_a_new_file_counts_once_it_has_been_left_alone(file, monkeypatch):
+    monkeypatch.setattr(current_policy, "POLL_SECONDS", 60)
+    current = current_policy.CurrentPolicy(None)
+    first = current()
+    swap(file, f"partners: [{{host: {NEW}}}]\n")
+    current._reload(file)
+    assert current() is first
+    os.utime(file, (0, 0))
+    current._reload(file)
+    assert current() == Policy.load(file) != first
+
+
+def test_no_beginning_of_a_json_file_is_adopted(file):
+    current, whole = current_policy.CurrentPolicy(None), only(NEW, deny_cidrs=["45.33.0.0/16"])
+    first = current()
+    for length in range(len(whole) + 1):
+        file.write_text(whole[:length])
+        current._reload(file)
+        assert (current() is first) == (length < len(whole))
