@@ -13,10 +13,9 @@ from executor_client.core.outcome import Outcome
 from executor_client.delivery import retry
 from executor_client.delivery.backlog import MemoryQueue
 from executor_client.delivery.events import Event
-from executor_client.delivery.queue import FailedDelivery, Lease, Queue, Settlement, State
+from executor_client.delivery.queue import Lease, Queue, Settlement, State
 from executor_client.delivery.store import CallbackStatus, Client, Store, is_lifetime, log_expired, status_of
 
-_FAILURES_KEPT = 16  # for one callback
 _ENDED_TASKS_KEPT = 1024  # whose status outlasts their callbacks
 
 
@@ -33,7 +32,6 @@ class MemoryStore(Store):
         self._expire_after = expire_after
         self._tasks: dict[str, dict[Key, MemoryQueue]] = {}
         self._expiries: OrderedDict[Key, float] = OrderedDict()  # the earliest first
-        self._failures: dict[Queue, list[FailedDelivery]] = {}
         self._ended_tasks: OrderedDict[str, dict[Key, CallbackStatus]] = OrderedDict()
         self._waits: dict[str, dict[Queue, float]] = {}
         """For each host or URL: who waits for a success there, and since when."""
@@ -45,7 +43,7 @@ class MemoryStore(Store):
         super().serve(client)
         self._is_draining = False
         for queue in (queue for queues in self._tasks.values() for queue in queues.values()):
-            queue.backlog, queue.lease = self._backlog, ""
+            queue.backlog = self._backlog
 
     async def put(self, callback: Callback, limit: int, *, may_move: bool = True) -> bool:
         key, queues = callback.key, self._queues(callback.key.task_id)
@@ -79,7 +77,7 @@ class MemoryStore(Store):
             self._remove(key)
 
     async def status(self, task_id: str) -> Sequence[CallbackStatus]:
-        live = {key: self._status(queue) for key, queue in self._queues(task_id).items()}
+        live = {key: status_of(queue, _now(), queue.failures) for key, queue in self._queues(task_id).items()}
         return [status for _, status in sorted((self._ended_tasks.get(task_id, {}) | live).items())]
 
     def may_have_callbacks(self, task_id: str) -> bool:
@@ -111,12 +109,11 @@ class MemoryStore(Store):
         now, key = _now(), lease.callback.key
         if self._is_draining:
             settlement = settlement._replace(wait=min(settlement.wait, retry.quick(self._client.limits)[-1].most))
-        if not (queue := self._queues(key.task_id).get(key)) or not queue.settle(lease, settlement, now):
+        if not (queue := self._queues(key.task_id).get(key)):
             return
-        if settlement.failures:
-            failures = [*self._failures.get(queue, ()), *(failure.described for failure in settlement.failures)]
-            self._failures[queue] = failures[-_FAILURES_KEPT:]
-        if settlement.wait:
+        queue.settle(lease, settlement, now)
+        if queue.state(now) is State.WAITING:
+            self._stop_waiting(queue)
             self._waits.setdefault(settlement.waits_for, {})[queue], self._places[queue] = now, settlement.waits_for
         self._after_change(queue, now)
 
@@ -134,6 +131,13 @@ class MemoryStore(Store):
         for queue in [*self._places]:
             self._hurry(queue)
 
+    def abandon(self) -> int:
+        queues, left = [*self._backlog.queues], super().abandon()
+        for queue in queues:
+            queue.lease = ""
+            self._after_change(queue, _now())
+        return left
+
     def _queues(self, task_id: str) -> dict[Key, MemoryQueue]:
         """One task's, once every task's expired callbacks are removed."""
         if before := len(self._expiries):
@@ -141,9 +145,6 @@ class MemoryStore(Store):
                 self._remove(earliest)
             log_expired(before - len(self._expiries))
         return self._tasks.get(task_id, {})
-
-    def _status(self, queue: Queue) -> CallbackStatus:
-        return status_of(queue, _now(), self._failures.get(queue, ()))
 
     def _after_change(self, queue: Queue, now: float) -> None:
         if queue.is_stuck:
@@ -154,7 +155,7 @@ class MemoryStore(Store):
             self._announce(queue, now)
             return
         key = queue.callback.key
-        self._ended_tasks.setdefault(key.task_id, {})[key] = self._status(queue)
+        self._ended_tasks.setdefault(key.task_id, {})[key] = status_of(queue, now, queue.failures)
         if len(self._ended_tasks) > _ENDED_TASKS_KEPT:
             self._ended_tasks.popitem(last=False)
         self._remove(key)
@@ -165,7 +166,6 @@ class MemoryStore(Store):
             return
         if not self._tasks[key.task_id]:
             del self._tasks[key.task_id]
-        self._failures.pop(queue, None)
         self._stuck.discard(queue)
         self._stop_waiting(queue)
         queue.clear(Outcome.DELETED, queue.expendable())  # an attempt that is under way reports its own

@@ -35,6 +35,7 @@ from executor_client.delivery.events import Event, Resent
 LEASE_SECONDS = 25
 WINDOW_EVENTS, WINDOW_BYTES = 1024, 4 * MIB  # from which one request is composed
 CROWDED = 3 / 4  # of a bound: from here on, receivers catch up and publishers wait
+_FAILURES_KEPT = 16  # in memory
 _CLOCK_SECONDS = 0.001  # timers and clocks round differently
 
 
@@ -60,6 +61,9 @@ class Receiver(NamedTuple):
 
     def lacking(self, position: int) -> "Receiver":
         return self._replace(gap=max(self.gap, position))
+
+
+_NEW_RECEIVER = Receiver()
 
 
 class Contents(NamedTuple):
@@ -146,13 +150,14 @@ class Settlement(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Queue:
-    """A store extends `add` and `remove`, to keep track of the events."""
+    """A store extends `add`, `remove` and `keep`, to keep track of the events."""
 
     callback: Callback
     events: dict[int, Event] = field(default_factory=dict)
     """The oldest that wait, by position. A database reads as many as a change needs."""
     losses: list[tuple[Outcome, Event]] = field(default_factory=list)
     """For the store to report, once the change has taken effect."""
+    failures: tuple[FailedDelivery, ...] = ()
     waiting: int = 0
     size: int = 0
     due_at: float | None = None
@@ -162,7 +167,7 @@ class Queue:
     """The last number that was given to a delivery, or used up by a lost event."""
     lease: str = ""
     delivery: Delivery | None = None
-    receiver: Receiver = Receiver()  # noqa: RUF009 - it is immutable
+    receiver: Receiver = _NEW_RECEIVER
     urgent_through: int = 0
     """The position of the last end or interruption, while it waits."""
     end_position: int = 0
@@ -321,10 +326,10 @@ class Queue:
         is_news = last.must_deliver and max(delivery.receiver.gap, *delivery.positions) < last.position
         return bool(is_news and brings_task) and all(event.is_replaceable for event in earlier)
 
-    def settle(self, lease: Lease, settlement: Settlement, now: float) -> bool:
-        """False, and no change, if the lease is no longer this one."""
+    def settle(self, lease: Lease, settlement: Settlement, now: float) -> None:
+        """Nothing changes if the lease is no longer this one."""
         if self.lease != lease.id:
-            return False
+            return
         receiver, gap_before = settlement.receiver, lease.delivery.receiver.gap
         if self.receiver.gap > gap_before:  # events were dropped since the delivery was opened
             receiver = receiver.lacking(self.receiver.gap)
@@ -342,7 +347,11 @@ class Queue:
                 self.delivered_through = max(self.delivered_through, event.first_position)
                 self.has_heard_end |= event.final
             self.remove(event)
-        return True
+        for failure in settlement.failures:
+            self.keep(failure, now)
+
+    def keep(self, failure: Failure, now: float) -> None:
+        self.failures = (*self.failures, failure.described)[-_FAILURES_KEPT:]
 
 
 def after_shedding(bound: int) -> int:

@@ -19,7 +19,7 @@ import asyncpg  # type: ignore[import-untyped]
 
 from executor_client.core.deadline import Deadline
 from executor_client.core.limits import KIB
-from executor_client.sql.drivers import Connection, Writes, connect
+from executor_client.sql.drivers import Connection, Values, connect
 from executor_client.sql.errors import Outage
 from executor_client.sql.sealing import Keyring
 from executor_client.sql.url import parse
@@ -86,12 +86,12 @@ class Database:
 
         return await self.run(fetch, seconds)
 
-    async def write(self, writes: Writes) -> None:
-        """In one transaction, which takes no task's lock."""
+    async def write(self, statement: str, rows: Sequence[Values]) -> None:
+        """Once for each row, in one transaction that takes no task's lock."""
 
         async def write(connection: Connection) -> None:
             await connection.begin((), DEADLINE, must_last=False)
-            await connection.write(writes, commit=True)
+            await connection.write([(statement, rows)], commit=True)
 
         await self.run(write)
 
@@ -168,6 +168,8 @@ def _as_outage(error: BaseException, seconds: float) -> Outage:
             cause = str(error).partition("\n")[0]
         case TimeoutError():
             cause = f"the database did not answer within {seconds:g} s"
+        case ssl.SSLCertVerificationError():
+            cause = f"{error.strerror}; name the server's CA in sslrootcert, which channel_binding=require needs too"
         case ssl.SSLError() | socket.gaierror():
             cause = str(error.strerror)
         case OSError(errno=int(number)):

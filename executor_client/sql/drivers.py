@@ -7,6 +7,7 @@ import asyncio
 import re
 import sqlite3
 import ssl
+import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ Values = Sequence[object]
 Writes = Sequence[tuple[str, Sequence[Values]]]
 
 _BUSY_SECONDS = 4  # for which SQLite waits for another process's lock
+_CLOSING = threading.Lock()  # the last connection to close empties the WAL into the file, so they take turns
 
 
 class Connection(Protocol):
@@ -45,6 +47,9 @@ class Connection(Protocol):
         """
 
     async def has_table(self, name: str) -> bool: ...
+
+    def after_delete(self, table: str, statements: str) -> Sequence[str]:
+        """What creates a trigger, which runs these for each row that is deleted."""
 
     async def clock(self) -> float:
         """Unix time, on which all replicas agree."""
@@ -114,6 +119,11 @@ class _Postgresql:
     async def has_table(self, name: str) -> bool:
         return bool(await self.fetch("SELECT 1 FROM pg_class WHERE relname = $1 AND pg_table_is_visible(oid)", name))
 
+    def after_delete(self, table: str, statements: str) -> Sequence[str]:
+        function = f"{table}_deleted() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN {statements} RETURN NULL; END$$"
+        trigger = f"{table}_deleted AFTER DELETE ON {table} FOR EACH ROW EXECUTE FUNCTION {table}_deleted()"
+        return f"CREATE OR REPLACE FUNCTION {function}", f"CREATE TRIGGER {trigger}"
+
     async def clock(self) -> float:
         return float(await self._connection.fetchval("SELECT extract(epoch FROM clock_timestamp())"))
 
@@ -140,7 +150,11 @@ class _Sqlite:
                 self._connection.execute("PRAGMA journal_mode = WAL")  # so that no reader holds up a write
 
         self = cls()
-        await self._in_thread(open_file)
+        try:
+            await self._in_thread(open_file)
+        except BaseException:
+            await self.close()
+            raise
         return self
 
     async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
@@ -168,11 +182,18 @@ class _Sqlite:
     async def has_table(self, name: str) -> bool:
         return bool(await self.fetch("SELECT 1 FROM sqlite_master WHERE name = $1", name))
 
+    def after_delete(self, table: str, statements: str) -> Sequence[str]:
+        return [f"CREATE TRIGGER {table}_deleted AFTER DELETE ON {table} BEGIN {statements} END"]
+
     async def clock(self) -> float:
         return time.time()
 
     async def close(self) -> None:
-        await self._in_thread(self._connection.close)
+        def close() -> None:
+            with _CLOSING, suppress(AttributeError):  # if it never opened
+                self._connection.close()
+
+        await self._in_thread(close)
         self._thread.shutdown(wait=False)
 
     def _begin(self) -> None:

@@ -16,9 +16,8 @@ from executor_client.delivery.queue import FailedDelivery
 from executor_client.sql.database import Database
 from executor_client.sql.errors import Unreadable
 from executor_client.sql.payloads import Payloads
-from executor_client.sql.rows import failure_removed
 from executor_client.sql.sealing import Sealed
-from executor_client.sql.statements import FAILURES, HAS_FAILURE, REGISTRATIONS
+from executor_client.sql.statements import DELETE_FAILURE, FAILURES, HAS_FAILURE, REGISTRATIONS
 from executor_client.sql.transaction import BATCH, Batcher, Transaction
 
 _WITH_CALLBACK = f"""
@@ -86,8 +85,8 @@ async def _queue_again(failure: Any, events: Sequence[Event], new: Payloads, tra
     for event in events:
         row.add(event._replace(position=row.last_position + 1), transaction.now)
     row.give_another_chance(transaction.now)
-    row.writes += failure_removed(failure)
     transaction.save(row)
+    await transaction.fetch(DELETE_FAILURE, row.id, failure["delivery_id"])
     return True
 
 

@@ -164,10 +164,12 @@ class SqlQueues(Store):
             if self._client.composer.wants_latest_only(row.callback):
                 await transaction.load(row)
             rows.append(row := row.copy())
-            row.payloads, row.sender, row.signer = payloads, self._sender, self._signer
+            row.payloads, before = payloads, row.last_position
             for event in events:
                 if row.is_news(self._publisher, event):
                     self._fan_out(event, row, now)
+            if row.last_position > before:
+                row.sender, row.signer = self._sender, self._signer
         if payloads.large():
             return None
         transaction.add_payloads(payloads)
@@ -207,7 +209,7 @@ class SqlQueues(Store):
     ) -> tuple[Lease, dict[bytes, int]] | None:
         """Also the payloads that are still to be read, with their sizes."""
         now, row = transaction.now, self._find(transaction, key)
-        if not row or row.sender != self._sender:
+        if not row or row.unreadable or row.sender != self._sender:
             return None
         if row.lease != lease_id and row.state(now) is not State.DUE:
             transaction.save(row)  # so that the worker is told when it is
@@ -222,7 +224,7 @@ class SqlQueues(Store):
         missing = {name: size for name, size in wanted.items() if name not in payloads.at_hand}
         row.due_at = now + LEASE_SECONDS + seconds_for(sum(missing.values())) - seconds_for(0)
         transaction.save(row)
-        if error := row.unreadable or payloads.unreadable():
+        if error := payloads.unreadable():
             log.error("task %.256r: %s; it is kept, and holds up its callback", key.task_id, str(error))
             row.put_back(now + _UNREADABLE_SECONDS)
             return None
@@ -236,13 +238,11 @@ class SqlQueues(Store):
 
     async def settle(self, lease: Lease, settlement: Settlement) -> None:
         async def settle(transaction: Transaction) -> None:
-            if not (row := self._find(transaction, key)):
-                return
-            if row.settle(lease, settlement, transaction.now):
-                row.waits_for = self._keyring.digest("place", settlement.waits_for) if settlement.wait else None
-                for failure in settlement.failures:
-                    row.keep(failure, transaction.now)
-            transaction.save(row)
+            if row := self._find(transaction, key):
+                if row.lease == lease.id and settlement.wait:
+                    row.waits_for = self._keyring.digest("place", settlement.waits_for)
+                row.settle(lease, settlement, transaction.now)
+                transaction.save(row)
 
         key = lease.callback.key
         # If a success is forgotten, its request is repeated under the same id, as after any crash.
@@ -259,11 +259,15 @@ class SqlQueues(Store):
         if successes:
             digest, now = self._keyring.digest, database.now()
             waits = [(now, digest("place", place), started + database.offset) for place, started in successes.items()]
-            await database.write([(statements.END_WAITS_FOR, waits)])
+            await database.write(statements.END_WAITS_FOR, waits)
         if self._takes_over:
             soon = database.now() + POLL_SECONDS
             for row in await self._read(statements.DUE, soon, self._sender, [*self._keyring.ids], DUE_AT_ONCE):
-                self._announce(row, database.now())
+                if row.unreadable:
+                    log.error("%s; its events are kept, but not delivered", str(row.unreadable))
+                    await database.fetch(statements.SET_ASIDE, row.id, soon + _UNREADABLE_SECONDS)
+                else:
+                    self._announce(row, database.now())
 
     # For a flush, and the end
 

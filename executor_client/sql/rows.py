@@ -18,8 +18,6 @@ from executor_client.sql.errors import Unreadable
 from executor_client.sql.payloads import Payloads
 from executor_client.sql.sealing import Keyring, Sealed
 
-Write = tuple[str, Values]
-
 _PUBLISHERS_REMEMBERED = 8
 _UNKNOWN = Callback(Key("", ""), "")
 
@@ -44,7 +42,7 @@ class Row(Queue):
     """Why its callback is unknown."""
     payloads: Payloads | None = None
     """Takes the contents of the events that are added."""
-    writes: list[Write] = field(default_factory=list)
+    writes: list[tuple[str, Values]] = field(default_factory=list)
 
     @classmethod
     def read(cls, columns: Any, keyring: Keyring) -> "Row":
@@ -62,22 +60,14 @@ class Row(Queue):
             row.unreadable = error
         return row
 
-    def saved(self, now: float) -> Write:
-        """All but its callback and its events."""
+    def saved(self, now: float) -> Values:
+        """For SAVE_QUEUE: all but its callback and its events."""
         self.finished_at = (self.finished_at or now) if self.is_finished else None
         changed_at = self.changed_at if self.due_at == self.due_at_as_read else now
         waits_for = self.waits_for if self.state(now) is State.WAITING else None
         state = {name: value for name, value, usual in zip(_STATE, _state(self), _USUAL, strict=True) if value != usual}
         queue = json.dumps(state), self.waiting, self.size, self.due_at
-        return statements.SAVE_QUEUE, (
-            self.id,
-            self.sender,
-            self.caller,
-            *queue,
-            waits_for,
-            self.finished_at,
-            changed_at,
-        )
+        return self.id, self.sender, self.caller, *queue, waits_for, self.finished_at, changed_at
 
     def copy(self) -> "Row":
         return replace(self, events={**self.events}, losses=[*self.losses], writes=[*self.writes])
@@ -101,7 +91,6 @@ class Row(Queue):
     def remove(self, event: Event) -> None:
         Queue.remove(self, event)
         self.writes.append((statements.DELETE_EVENT, (self.id, event.position)))
-        self.writes += released(*_columns(event)[3:5])
 
     def keep(self, failure: Failure, now: float) -> None:
         outcome = now, failure.described.category, failure.described.status, failure.described.attempts
@@ -110,7 +99,9 @@ class Row(Queue):
 
 _TIMES = "registered_at", "finished_at", "due_at", "changed_at"
 _COLUMNS = "id", "task", "sender", "caller", "waiting", "size", "waits_for", *_TIMES
-_STATE = [each.name for each in fields(Queue) if each.name not in ("callback", "events", "losses", *_COLUMNS)]
+_STATE = [
+    each.name for each in fields(Queue) if each.name not in ("callback", "events", "losses", "failures", *_COLUMNS)
+]
 _STATE += ["signer", "publishers"]
 _state = attrgetter(*_STATE)
 _USUAL = _state(Row(_UNKNOWN))
@@ -122,15 +113,6 @@ def stub_of(columns: Any, offset: float) -> Event:
     stored = Stored(columns["payload"], columns["task_payload"], columns["task_size"])
     about = Kind(columns["kind"]), b"", columns["event_size"], columns["added_at"] - offset
     return Event(0, *about, *flags, position=columns["position"], stored=stored)
-
-
-def released(*payloads: object) -> list[Write]:
-    return [(statements.DELETE_UNUSED_PAYLOAD, (each,)) for each in payloads if each]
-
-
-def failure_removed(failure: Any) -> list[Write]:
-    removal = statements.DELETE_FAILURE, (failure["queue"], failure["delivery_id"])
-    return [removal, *released(failure["payload"], failure["task_payload"])]
 
 
 def _columns(event: Event) -> Values:

@@ -11,7 +11,7 @@ from executor_client.sql.database import DEADLINE, Database
 from executor_client.sql.drivers import Connection
 from executor_client.sql.errors import StoreMisconfigured
 from executor_client.sql.sealing import task_digest
-from executor_client.sql.statements import EVENTS, FAILURES, PAYLOADS, REGISTRATIONS
+from executor_client.sql.statements import EVENTS, FAILURES, IS_UNUSED, PAYLOADS, REGISTRATIONS
 from executor_client.sql.url import SqliteUrl
 
 VERSION_TABLE, VERSION = "callback_guard_version", "2"
@@ -79,6 +79,13 @@ _TABLES = (
     ),
 )
 
+_RELEASE = f"DELETE FROM {PAYLOADS} WHERE id IN (OLD.payload, OLD.task_payload) AND {IS_UNUSED};"
+_AFTER_DELETE = {
+    REGISTRATIONS: f"DELETE FROM {EVENTS} WHERE queue = OLD.id; DELETE FROM {FAILURES} WHERE queue = OLD.id;",
+    EVENTS: _RELEASE,
+    FAILURES: _RELEASE,
+}
+
 
 async def open_tables(database: Database, *, may_create: bool) -> None:
     if isinstance(url := database.url, SqliteUrl) and not (url.path.parent if may_create else url.path).exists():
@@ -94,14 +101,15 @@ async def _migrate(may_create: bool, connection: Connection) -> None:
     found = None
     if await connection.has_table(VERSION_TABLE):
         [(found,)] = await connection.fetch(f"SELECT version_num FROM {VERSION_TABLE}")
+    creating = [*_TABLES, *(each for trigger in _AFTER_DELETE.items() for each in connection.after_delete(*trigger))]
     if found is None and may_create:
-        for statement in (*_TABLES, f"CREATE TABLE {VERSION_TABLE} (version_num VARCHAR(32) PRIMARY KEY)"):
+        for statement in (*creating, f"CREATE TABLE {VERSION_TABLE} (version_num VARCHAR(32) PRIMARY KEY)"):
             await connection.fetch(statement)
         await connection.fetch(f"INSERT INTO {VERSION_TABLE} VALUES ($1)", VERSION)
     elif found is None:
         raise StoreMisconfigured(_NOT_THERE)
     elif found == first_release.VERSION:
-        await first_release.take_over(connection, _TABLES)
+        await first_release.take_over(connection, creating)
         await connection.fetch(f"UPDATE {VERSION_TABLE} SET version_num = $1", VERSION)
     elif found != VERSION:
         raise StoreMisconfigured(

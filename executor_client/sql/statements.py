@@ -50,6 +50,8 @@ END_WAITS_FOR = _HURRY.format("waits_for = $2 AND changed_at < $3")
 
 END_WAITS_FROM_THE_FUTURE = _HURRY.format("changed_at > $1 + 1")
 
+SET_ASIDE = f"UPDATE {REGISTRATIONS} SET due_at = $2 WHERE id = $1 AND due_at < $2"
+
 DEPTH = f"SELECT sum(waiting) FROM {REGISTRATIONS} WHERE due_at IS NOT NULL AND sender = $1"
 
 OLDEST_EVENTS = f"SELECT {_EVENT} FROM {EVENTS} e WHERE queue = $1 ORDER BY position LIMIT $2"
@@ -83,16 +85,5 @@ IS_UNUSED = " AND ".join(
     for column in ("payload", "task_payload")
 )
 
-DELETE_UNUSED_PAYLOAD = f"DELETE FROM {PAYLOADS} WHERE id = $1 AND {IS_UNUSED}"
-
-WRITES_IN_ORDER = (
-    PUT_CALLBACK,
-    ADD_PAYLOAD,
-    ADD_EVENT,
-    DELETE_FAILURE,
-    ADD_FAILURE,
-    DELETE_EVENT,
-    DELETE_UNUSED_PAYLOAD,
-    DELETE_CALLBACK,
-    SAVE_QUEUE,
-)
+# A payload goes with the last row that refers to it, so what is added is added first.
+WRITES_IN_ORDER = PUT_CALLBACK, ADD_PAYLOAD, ADD_EVENT, ADD_FAILURE, DELETE_EVENT, SAVE_QUEUE

@@ -12,7 +12,7 @@ is made later.
 import asyncio
 import contextvars
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,7 +23,7 @@ from executor_client.sql.database import Database, seconds_for
 from executor_client.sql.drivers import Connection, Values
 from executor_client.sql.errors import Outage
 from executor_client.sql.payloads import Payload, Payloads
-from executor_client.sql.rows import Row, Write, failure_removed, stub_of
+from executor_client.sql.rows import Row, stub_of
 
 T = TypeVar("T")
 
@@ -51,7 +51,8 @@ class Transaction:
         self.payloads: dict[bytes, Payload] = {}
         """Those that came with the rows, or were added."""
         self.changed: dict[bytes, Row] = {}
-        self._writes: list[Write] = []
+        self.deleted: list[Row] = []
+        self._writes: dict[str, list[Values]] = {statement: [] for statement in statements.WRITES_IN_ORDER}
 
     async def begin(self, batch: Sequence[_Change]) -> None:
         tasks, leasing = {each.task for each in batch}, [name for each in batch for name in each.leasing]
@@ -68,13 +69,14 @@ class Transaction:
     def save(self, row: Row) -> None:
         """After any change to it."""
         self.rows[row.task][row.id] = self.changed[row.id] = row
-        self._writes += row.writes
+        for statement, values in row.writes:
+            self._writes[statement].append(values)
         row.writes = []
 
     def add_payloads(self, payloads: Payloads) -> None:
         for payload in filter(None, payloads.at_hand.values()):
             self.payloads[payload.id] = payload
-            self._writes.append((statements.ADD_PAYLOAD, (*payload, self.now)))
+            self._writes[statements.ADD_PAYLOAD].append((*payload, self.now))
 
     async def load(self, row: Row, number: int | None = None) -> None:
         """This many of its oldest events, or all, without their contents."""
@@ -86,12 +88,9 @@ class Transaction:
         """With its events and its failures."""
         await self.load(row)
         row.clear(Outcome.DELETED, row.expendable())  # an attempt that is under way reports its own
-        for failure in await self.fetch(statements.FAILURES_OF, row.id):
-            row.writes += failure_removed(failure)
-        row.writes.append((statements.DELETE_CALLBACK, (row.id,)))
-        self.save(row)
-        self.changed[b"deleted" + row.id] = self.changed.pop(self.rows[row.task].pop(row.id).id)
-        await self._write()  # before anything else makes a row with its id
+        self.deleted.append(self.rows[row.task].pop(row.id))
+        self.changed.pop(row.id, None)
+        await self.fetch(statements.DELETE_CALLBACK, row.id)
 
     async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
         """It sees the changes so far, but for those to the queues' own rows."""
@@ -99,20 +98,14 @@ class Transaction:
         return await self.connection.fetch(statement, *values)
 
     async def commit(self) -> None:
-        self._writes += [row.saved(self.now) for name, row in self.changed.items() if name == row.id]
+        self._writes[statements.SAVE_QUEUE] = [row.saved(self.now) for row in self.changed.values()]
         await self._write(commit=True)
 
     async def _write(self, *, commit: bool = False) -> None:
-        writes, self._writes = self._writes, []
+        writes = [(statement, rows) for statement, rows in self._writes.items() if rows]
+        self._writes = {statement: [] for statement in self._writes}
         if writes or commit:
-            await self.connection.write(in_order(writes), commit=commit)
-
-
-def in_order(writes: Iterable[Write]) -> list[tuple[str, list[Values]]]:
-    grouped: dict[str, list[Values]] = {statement: [] for statement in statements.WRITES_IN_ORDER}
-    for statement, values in writes:
-        grouped[statement].append(values)
-    return [each for each in grouped.items() if each[1]]
+            await self.connection.write(writes, commit=commit)
 
 
 class Batcher:
@@ -162,7 +155,8 @@ class Batcher:
                 transaction, results = await self._database.run(partial(self._make_all, batch), seconds_for(size))
                 for change, result in zip(batch, results, strict=True):
                     _resolve(change, result)
-                for row in transaction.changed.values():
+                batch = []
+                for row in (*transaction.deleted, *transaction.changed.values()):
                     self._on_saved(row, self._database.now())
         except Outage as outage:
             cause = outage.cause

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,14 @@ from executor_client.delivery.backlog import heaviest_first
 from executor_client.sql.database import Database
 from executor_client.sql.errors import Unreadable
 from executor_client.sql.payloads import ROW_BYTES
-from executor_client.sql.rows import failure_removed
-from executor_client.sql.statements import FAILURES, IS_UNUSED, PAYLOADS, REGISTRATIONS
-from executor_client.sql.transaction import BATCH, Batcher, Transaction, in_order
+from executor_client.sql.statements import DELETE_FAILURE, FAILURES, IS_UNUSED, PAYLOADS, REGISTRATIONS
+from executor_client.sql.transaction import BATCH, Batcher, Transaction
 
 _UPLOAD_SECONDS = 3600  # for which a large payload may wait for the event that refers to it
 
-_FAILURE = f"""SELECT f.queue, f.delivery_id, f.payload, f.task_payload, f.size, c.caller
-FROM {FAILURES} f JOIN {REGISTRATIONS} c ON c.id = f.queue"""
-_OLD_FAILURES = f"{_FAILURE} WHERE f.failed_at < $1 LIMIT {BATCH}"
-_ALL_FAILURES = f"{_FAILURE} ORDER BY f.failed_at, f.position"
+_OLD_FAILURES = f"SELECT queue, delivery_id FROM {FAILURES} WHERE failed_at < $1 LIMIT {BATCH}"
+_ALL_FAILURES = f"""SELECT f.queue, f.delivery_id, f.payload, f.size, c.caller
+FROM {FAILURES} f JOIN {REGISTRATIONS} c ON c.id = f.queue ORDER BY f.failed_at, f.position"""
 _FAILURE_BYTES = f"SELECT sum(size) FROM {FAILURES}"
 _CALLER_BYTES = f"SELECT caller, sum(size) FROM {REGISTRATIONS} WHERE due_at IS NOT NULL GROUP BY caller"
 _QUEUES = f"SELECT id, task, caller, size FROM {REGISTRATIONS} WHERE due_at IS NOT NULL"
@@ -54,15 +52,14 @@ async def expire(database: Database, change: Batcher, seconds: float) -> int:
 async def prune_failures(database: Database, seconds: float, most_bytes: int) -> None:
     """The old ones go, and then the oldest of the heaviest caller."""
 
-    async def remove(failures: Iterable[Any]) -> None:
-        await database.write(in_order(write for failure in failures for write in failure_removed(failure)))
+    async def remove(failures: Sequence[Any]) -> None:
+        for first in range(0, len(failures), BATCH):
+            await database.write(DELETE_FAILURE, [tuple(each)[:2] for each in failures[first : first + BATCH]])
 
     while old := await database.fetch(_OLD_FAILURES, database.now() - seconds):
         await remove(old)
     if ((await database.fetch(_FAILURE_BYTES))[0][0] or 0) > most_bytes:
-        going = [*_failures_over(await database.fetch(_ALL_FAILURES), most_bytes)]
-        for first in range(0, len(going), BATCH):
-            await remove(going[first : first + BATCH])
+        await remove([*_failures_over(await database.fetch(_ALL_FAILURES), most_bytes)])
     await database.fetch(_UNUSED_PAYLOADS, database.now() - _UPLOAD_SECONDS)
 
 

@@ -3,6 +3,7 @@
 Invariant: no error quotes the URL, and a URL in which a password could be taken for a host or a name is refused.
 """
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,11 +54,10 @@ def _postgresql(rest: str) -> PostgresqlUrl:
     options = {name: value for name, value in pairs if not _NEEDLESS.fullmatch(name)}
     if ssl := options.pop("ssl", None):
         options["sslmode"] = _SSL_MODES.get(ssl.lower(), ssl)
-    if options.pop("gssencmode", None) == "require":
+    if _wish(options, "gssencmode", "PGGSSENCMODE") == "require":
         raise StoreMisconfigured("the callback store cannot use gssencmode=require; use sslmode=verify-full")
-    # asyncpg has no channel binding. Checking the certificate keeps out the same man in the middle.
-    if options.pop("channel_binding", None) == "require" and options.get("sslmode") != "verify-ca":
-        options = {"sslrootcert": "system"} | options | {"sslmode": "verify-full"}
+    if _wish(options, "channel_binding", "PGCHANNELBINDING") == "require":
+        _verify_the_server(options)
     if uses_system_roots := options.get("sslrootcert") == "system":
         del options["sslrootcert"]
         options["sslmode"] = "require"  # the driver is then given a context that verifies
@@ -70,3 +70,27 @@ def _postgresql(rest: str) -> PostgresqlUrl:
     return PostgresqlUrl(
         f"postgresql://{user}{hosts}{database}?{urlencode(options, quote_via=quote)}", uses_system_roots
     )
+
+
+def _wish(options: dict[str, str], name: str, variable: str) -> str:
+    """An option that asyncpg lacks, read as libpq reads it. libpq too goes without it, unless it is required."""
+    if (value := options.pop(name, os.environ.get(variable) or "prefer")) not in ("disable", "prefer", "require"):
+        raise StoreMisconfigured(f"the callback store's {name} must be disable, prefer or require")
+    return value
+
+
+def _verify_the_server(options: dict[str, str]) -> None:
+    """In place of channel binding, which keeps out the same man in the middle.
+
+    Under the operator's own root, libpq checks the chain and not the name. Under the system's, only the name tells.
+    """
+    mode = options.get("sslmode") or os.environ.get("PGSSLMODE")
+    if mode == "disable":
+        raise StoreMisconfigured("the callback store's channel_binding=require needs TLS, which sslmode turns off")
+    usual = os.path.expanduser("~/.postgresql/root.crt")  # noqa: PTH111 - pathlib raises for a user without a home
+    root = (
+        options.get("sslrootcert")
+        or os.environ.get("PGSSLROOTCERT")
+        or (usual if os.access(usual, os.R_OK) else "system")
+    )
+    options["sslrootcert"], options["sslmode"] = root, "verify-full" if mode == "verify-full" else "verify-ca"

@@ -72,6 +72,15 @@ async def test_a_url_as_people_write_it(postgres, url, monkeypatch, scheme, opti
         assert postgres.psql(ours) == encrypted
 
 
+async def test_channel_binding_under_a_root_of_ones_own_checks_the_chain_and_not_the_name(postgres, url, monkeypatch):
+    monkeypatch.setenv("PGCHANNELBINDING", "require")
+    unlisted = url.replace(postgres.address, "10.20.6")  # the same address, as no certificate spells it
+    with pytest.raises(StoreMisconfigured, match="name the server's CA in sslrootcert"):
+        await SqlStore(url, keys=OLD).__aenter__()
+    async with SqlStore(f"{unlisted}?sslmode=require&sslrootcert={authority.certificate()}", keys=OLD) as store:
+        assert await store.put(callback(), LIMIT)
+
+
 async def test_a_host_among_the_options_replaces_the_other(postgres, url):
     async with SqlStore(url.replace(postgres.address, "10.20.0.99") + f"?host={postgres.address}", keys=OLD) as store:
         assert await store.put(callback(), LIMIT)

@@ -183,6 +183,18 @@ class Behaviour(InAWorld):
             ("/task", b"alice's"),
         ]
 
+    async def test_a_callback_that_is_made_anew_during_an_attempt_gets_its_own_events(self, world, client):
+        world.opened.clear()
+        await send(client, [b"old"])
+        await world.arrival()
+        await client.registry.delete(ALICE, "task", "config")
+        await world.register(client, path="new")
+        await send(client, [b"new"])
+        await asyncio.sleep(0.1)
+        world.opened.set()
+        await asyncio.sleep(0.1)
+        assert [(each.url.path, each.content) for each in world.accepted] == [("/task", b"old"), ("/new", b"new")]
+
     async def test_a_callback_gets_only_what_is_published_after_it(self, world):
         client = await world.start()
         for body in (b"unheard", b"also unheard"):

@@ -44,8 +44,8 @@ class World(AsyncExitStack):
         client.store = options["store"]
         return await self.enter_async_context(client)
 
-    async def agent(self, tasks=None, *, limits=None, **options):
-        agent = Agent(tasks, store=self.store(), limits=Limits(**limits or {}), drain_seconds=0, **options)
+    async def agent(self, tasks=None, *, store=None, limits=None, **options):
+        agent = Agent(tasks, store=self.store(**store or {}), limits=Limits(**limits or {}), drain_seconds=0, **options)
         agent.receivers, agent.internet.dns = self.receivers, self.dns
         return await self.enter_async_context(agent)
 

@@ -385,6 +385,23 @@ class OutboxContract(Behaviour):
         assert [each.waiting for each in await client.status("task")] == [3]
         assert world.outcomes() == ["overflow"] * 17
 
+    async def test_one_caller_cannot_fill_the_outbox_even_with_interruptions(self, world, url):
+        agent = await world.agent(store={"caller_bytes": 200_000})
+        task_id = await agent.run([artifact("a", "x" * 20_000), ASKS])
+        for _ in range(4):
+            await agent.configs.set_info(task_id, agent.config(Receiver(refuses=down_until(100))), caller())
+        bobs = await agent.run([artifact("a", "x" * 90_000), ASKS], bob := Receiver(refuses=down_until(30)), name="bob")
+        for _ in range(10):
+            await agent.run([status("WORKING"), ASKS], task_id=task_id)
+        await asyncio.sleep(16)
+        *_, (heaviest,) = await sql(
+            url, "SELECT sum(size) FROM callback_guard_registrations GROUP BY caller ORDER BY 1"
+        )
+        assert 150_000 < heaviest <= 200_000
+        assert {report.task_id for report in agent.reports if report.category == "overflow"} == {task_id}
+        await asyncio.sleep(45)
+        assert knowledge(bob.task) == await agent.stored(bobs, "bob")
+
     async def test_the_heaviest_caller_pays_for_too_many_failures(self, world):
         client = await world.start(store={"failure_bytes": 50_000})
         world.status = 401
@@ -556,6 +573,13 @@ class OutboxContract(Behaviour):
         await asyncio.sleep(60)
         await (await world.start(keys=[NEW, OLD])).flush()
         assert world.bodies() == [b"SECRET 1", b"SECRET 2"]
+
+    async def test_a_callback_that_was_altered_is_logged_once_a_minute_and_kept(self, world, client, url, caplog):
+        await self.stored(world, client)
+        await sql(url, "UPDATE callback_guard_registrations SET ciphertext = id")
+        await world.start()
+        await asyncio.sleep(90)
+        assert (caplog.text.count("a stored callback was altered"), await rows(url, "events")) == (2, 2)
 
     @pytest.mark.parametrize("attack", ["copied", "pointed at"])
     async def test_an_event_of_another_row_or_task_is_not_sent(self, world, client, url, caplog, attack):

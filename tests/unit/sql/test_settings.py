@@ -34,6 +34,10 @@ KEYS = st.builds(Key, TEXT, TEXT, TEXT, TEXT)
         ("sqlite://callbacks.db", "must name a file"),
         ("sqlite:///:memory:", "must name a file"),
         ("postgresql://agent:SECRET/agent", "postgresql://user:password@host"),
+        (f"{URL}?channel_binding=SECRET", "channel_binding must be disable, prefer or require"),
+        (f"{URL}?channel_binding=require&sslmode=disable", "needs TLS"),
+        (f"{URL}?gssencmode=SECRET", "gssencmode must be disable, prefer or require"),
+        (f"{URL}?gssencmode=require", "use sslmode=verify-full"),
         *((f"postgresql://agent:12{mark}SECRET@db.example/agent", "percent-encode") for mark in "@/?#[]"),
     ],
 )
@@ -101,4 +105,4 @@ def test_a_queue_as_it_is_stored_today_opens_whole():
     assert row.delivery == Delivery(
         "id", 4, [8, 9], receiver, True, attempts=2, was_interrupted=True, contents=contents, is_restated=True
     )
-    assert json.loads(row.saved(0)[1][3]).items() >= json.loads(stored).items()
+    assert json.loads(row.saved(0)[3]).items() >= json.loads(stored).items()
