@@ -90,7 +90,7 @@ class Database:
         """Once for each row, in one transaction that takes no task's lock."""
 
         async def write(connection: Connection) -> None:
-            await connection.begin((), DEADLINE, must_last=False)
+            await connection.begin((), DEADLINE)
             await connection.write([(statement, rows)], commit=True)
 
         await self.run(write)

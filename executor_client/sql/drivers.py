@@ -40,11 +40,8 @@ class Connection(Protocol):
     async def write(self, writes: Writes, *, commit: bool) -> None:
         """Each statement, once for each of its rows."""
 
-    async def begin(self, locks: Collection[bytes], seconds: float, *, must_last: bool) -> None:
-        """No other transaction then runs under one of these digests. One that stalls for `seconds` is ended.
-
-        Only one that `must_last` waits for the disk as it commits.
-        """
+    async def begin(self, locks: Collection[bytes], seconds: float) -> None:
+        """No other transaction then runs under one of these digests. One that stalls for `seconds` is ended."""
 
     async def has_table(self, name: str) -> bool: ...
 
@@ -106,15 +103,12 @@ class _Postgresql:
         if commit:
             await self._connection.execute("COMMIT")
 
-    async def begin(self, locks: Collection[bytes], seconds: float, *, must_last: bool) -> None:
+    async def begin(self, locks: Collection[bytes], seconds: float) -> None:
         # Sorted, so that two transactions cannot deadlock. Later statements must see what a lock's last holder wrote.
         numbers = sorted({int.from_bytes(digest[:8], signed=True) for digest in locks})
         stall = f"set_config('idle_in_transaction_session_timeout', '{seconds:g}s', true)"
         taken = (f"pg_advisory_xact_lock({number})" for number in numbers)
-        hasty = [] if must_last else ["set_config('synchronous_commit', 'off', true)"]
-        await self._connection.execute(
-            f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {', '.join([stall, *hasty, *taken])}"
-        )
+        await self._connection.execute(f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {', '.join([stall, *taken])}")
 
     async def has_table(self, name: str) -> bool:
         return bool(await self.fetch("SELECT 1 FROM pg_class WHERE relname = $1 AND pg_table_is_visible(oid)", name))
@@ -139,13 +133,14 @@ class _Sqlite:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "callback store")
-        self._beginning: list[str] = []
+        self._must_begin = False
 
     @classmethod
     async def open(cls, url: SqliteUrl) -> "_Sqlite":
         def open_file() -> None:
             self._connection = sqlite3.connect(url.path, timeout=_BUSY_SECONDS, isolation_level=None)
             self._connection.row_factory = sqlite3.Row
+            self._connection.execute("PRAGMA synchronous = FULL")
             with suppress(sqlite3.OperationalError):  # another process is setting it, or the next connection will
                 self._connection.execute("PRAGMA journal_mode = WAL")  # so that no reader holds up a write
 
@@ -176,8 +171,8 @@ class _Sqlite:
 
         await self._in_thread(write)
 
-    async def begin(self, locks: Collection[bytes], seconds: float, *, must_last: bool) -> None:
-        self._beginning = [f"PRAGMA synchronous = {'FULL' if must_last else 'NORMAL'}", "BEGIN IMMEDIATE"]
+    async def begin(self, locks: Collection[bytes], seconds: float) -> None:
+        self._must_begin = True
 
     async def has_table(self, name: str) -> bool:
         return bool(await self.fetch("SELECT 1 FROM sqlite_master WHERE name = $1", name))
@@ -197,8 +192,9 @@ class _Sqlite:
         self._thread.shutdown(wait=False)
 
     def _begin(self) -> None:
-        while self._beginning:
-            self._connection.execute(self._beginning.pop(0))
+        if self._must_begin:
+            self._must_begin = False
+            self._connection.execute("BEGIN IMMEDIATE")
 
     def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -245,8 +245,7 @@ class SqlQueues(Store):
                 transaction.save(row)
 
         key = lease.callback.key
-        # If a success is forgotten, its request is repeated under the same id, as after any crash.
-        await self._change(task_digest(key.task_id), settle, must_last=not settlement.was_delivered)
+        await self._change(task_digest(key.task_id), settle)
         self._leases.pop(lease.id, None)
 
     def on_success(self, places: Sequence[str], started: float) -> None:

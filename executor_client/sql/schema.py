@@ -97,7 +97,7 @@ async def open_tables(database: Database, *, may_create: bool) -> None:
 
 
 async def _migrate(may_create: bool, connection: Connection) -> None:
-    await connection.begin([task_digest(VERSION_TABLE)], 6 * DEADLINE, must_last=True)
+    await connection.begin([task_digest(VERSION_TABLE)], 6 * DEADLINE)
     found = None
     if await connection.has_table(VERSION_TABLE):
         [(found,)] = await connection.fetch(f"SELECT version_num FROM {VERSION_TABLE}")

@@ -37,7 +37,6 @@ class _Change(NamedTuple):
     make: Callable[["Transaction"], Awaitable[Any]]
     size: int
     leasing: Sequence[bytes]
-    must_last: bool
     result: asyncio.Future[Any]
 
 
@@ -56,7 +55,7 @@ class Transaction:
 
     async def begin(self, batch: Sequence[_Change]) -> None:
         tasks, leasing = {each.task for each in batch}, [name for each in batch for name in each.leasing]
-        await self.connection.begin(tasks, seconds_for(0), must_last=any(each.must_last for each in batch))
+        await self.connection.begin(tasks, seconds_for(0))
         for columns in await self.connection.fetch(statements.OF_TASKS, [*tasks], leasing):
             if not (row := self.rows[columns["task"]].get(columns["id"])):
                 row = self.rows[columns["task"]][columns["id"]] = Row.read(columns, self._database.keyring)
@@ -118,20 +117,11 @@ class Batcher:
         self._runner: asyncio.Task[None] | None = None
 
     async def __call__(
-        self,
-        task: bytes,
-        make: Callable[[Transaction], Awaitable[T]],
-        size: int = 0,
-        *,
-        leasing: Sequence[bytes] = (),
-        must_last: bool = True,
+        self, task: bytes, make: Callable[[Transaction], Awaitable[T]], size: int = 0, leasing: Sequence[bytes] = ()
     ) -> T:
-        """`make` touches only this task's rows, and raises nothing.
-
-        Unless a change `must_last`, a crash of the database may undo it, until one that must has followed.
-        """
+        """`make` touches only this task's rows, and raises nothing. `leasing` names those whose events it needs."""
         result: asyncio.Future[T | Outage] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Change(task, make, size, leasing, must_last, result))
+        self._waiting.append(_Change(task, make, size, leasing, result))
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._run(), context=contextvars.Context())
         if isinstance(made := await result, Outage):

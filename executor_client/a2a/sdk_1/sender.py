@@ -11,7 +11,7 @@ Invariant: the task that goes with a recoverable event holds that event and no l
 import asyncio
 import contextvars
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from a2a.plugins import PluginManager
@@ -39,6 +39,8 @@ class _Record(Record):
     """One under which the task store shows the task."""
     variables: contextvars.Context | None = None
     """Of the last push, for plugins."""
+    is_sound: bool = False
+    """The task was read back whole, and so was each event since."""
     saves_untold: int = 0
     told_state: int | None = None
     told_artifacts: int | None = None
@@ -92,7 +94,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
         if task.status.state not in TERMINAL_TASK_STATES:
             return None
         record.told_state, record.told_status = task.status.state, _status_hash(task)
-        return self._freeze(task.id, task, recoverable=True)
+        return self._freeze(record, task, recoverable=True)
 
     def _announce(self, record: _Record) -> None:
         if (task := record.task) is None:
@@ -107,7 +109,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
             record.told_status = _status_hash(task)
 
     def _release(self, record: _Record) -> None:
-        record.task = None
+        record.task, record.is_sound = None, False
         if record.state is State.ENDED:
             record.context = None
 
@@ -118,14 +120,14 @@ class Sender(Tracker[_Record], PushNotificationSender):
         task, event = record.task, None
         if self.engine.store.may_have_callbacks(record.id):
             was_saved = was_saved and (task is None or _holds(task, message))
-            event = self._freeze(record.id, message, recoverable=was_saved)
+            event = self._freeze(record, message, recoverable=was_saved)
             if task is not None and not isinstance(message, Task):
                 publication = publication._replace(follows_content=_had_content(task, message))
                 if was_saved and event.must_deliver:
                     whole = serialized(task)[0]
                     event = event._replace(task=whole, size=event.size + len(whole))
                 else:
-                    publication = publication._replace(get_task=cache(lambda: serialized(task)[0]))
+                    publication = publication._replace(get_task=cache(partial(_serialized, record, task)))
             self.engine.publish(record.id, event._replace(publication=publication))
         self._note_told(record, message)
         return event
@@ -144,10 +146,11 @@ class Sender(Tracker[_Record], PushNotificationSender):
         elif record.state is not State.SAVED or task.status.state not in TERMINAL_TASK_STATES:  # or it was cancelled
             record.state = State.TOLD
 
-    def _freeze(self, task_id: str, message: PushNotificationEvent, *, recoverable: bool) -> Event:
+    def _freeze(self, record: _Record, message: PushNotificationEvent, *, recoverable: bool) -> Event:
         event, is_whole = freeze(message, asyncio.get_running_loop().time(), recoverable=recoverable)
         if not is_whole:
-            self._report_left_out(task_id)
+            record.is_sound = False
+            self._report_left_out(record.id)
         return event
 
     async def _read(self, record: _Record) -> None:
@@ -163,6 +166,14 @@ class Sender(Tracker[_Record], PushNotificationSender):
         if stored and record.task is None:
             record.task = stored.task
             self._enter(record, record.state or State.TOLD, _PUSH_SECONDS)
+
+
+def _serialized(record: _Record, task: Task) -> bytes:
+    """Protocol 0.3 needs this for each event, and reading it back would double the cost."""
+    if record.is_sound:
+        return bytes(task.SerializeToString())
+    whole, record.is_sound = serialized(task)
+    return whole
 
 
 def _holds(task: Task, message: PushNotificationEvent) -> bool:

@@ -63,9 +63,9 @@ async def test_an_outside_reader_holds_up_no_registration(tmp_path):
 
 
 async def test_a_full_disk_says_what_to_do_and_ends_without_a_restart(tmp_path, monkeypatch, caplog):
-    async def begin_with_little_room(connection, *arguments, **options):
+    async def begin_with_little_room(connection, *arguments):
         await connection.fetch("PRAGMA max_page_count = 1")  # which leaves it the pages that it has
-        await begin(connection, *arguments, **options)
+        await begin(connection, *arguments)
 
     begin, large = drivers._Sqlite.begin, callback(token="x" * 16_000)
     async with SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD) as store:
