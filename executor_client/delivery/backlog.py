@@ -69,7 +69,7 @@ class Backlog:
         """Drop what is over a bound, now that this queue has grown. Return it, and those that have paid."""
         changed = {grown: None}
         if grown.waiting > self._limits.queue_events:
-            grown.trim(self._limits.queue_events, 2 * grown.size, now)
+            grown.trim(now, self._limits.queue_events)
         for any_kind, bound in ((False, self._limits.queue_bytes), (True, MAX_FINAL_BYTES)):
             if (self.size if any_kind else self._progress_size) <= bound:
                 continue

@@ -20,6 +20,7 @@ A database keeps Queue, Delivery and Receiver as JSON: add fields at the end, wi
 """
 
 import secrets
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -276,7 +277,7 @@ class Queue:
             self.hurry(now)
         self.remove(event)
 
-    def trim(self, most_events: int, most_bytes: int, now: float) -> None:
+    def trim(self, now: float, most_events: int, most_bytes: int = sys.maxsize) -> None:
         """Drop the oldest progress, but for the open delivery's."""
         in_use, most_events, most_bytes = self.in_use, after_shedding(most_events), after_shedding(most_bytes)
         for event in [event for event in self.events.values() if not event.must_deliver]:
@@ -284,7 +285,7 @@ class Queue:
                 self.drop(event, now)
 
     def clear(self, why: Outcome, lost: Iterable[Event]) -> None:
-        self.losses += [(why, event) for event in lost if not event.publication.is_silent]
+        self.losses += [(why, event) for event in lost]
         self.delivery = None
         for event in [*self.events.values()]:
             self.remove(event)
@@ -296,7 +297,7 @@ class Queue:
 
     def begin(self, lease: str, now: float, reach: int, *, catching_up: bool, latest_only: bool) -> Lease:
         """A new delivery is of up to `reach` events. To begin again with the same lease only renews it."""
-        delivery = self.delivery
+        delivery = self.delivery if self.events.keys() >= {*self.in_use} else None
         if self.lease != lease or not delivery:
             window = one_request(islice(self.events.values(), reach))
             if delivery and self._gives_way(delivery, window, latest_only):

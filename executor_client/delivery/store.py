@@ -145,8 +145,7 @@ class Store(CallbackStore):
         lost = 0
         for queue in [*self._backlog.queues]:
             queue.clear(Outcome.SHUTDOWN, queue.events.values())
-            lost += len(queue.losses)
-            report_losses(queue, self._client.report)
+            lost += report_losses(queue, self._client.report)
         return lost
 
     @property
@@ -184,10 +183,10 @@ class Store(CallbackStore):
 
     def _reach(self, queue: Queue, patience: float, *, is_crowded: bool) -> tuple[int, bool]:
         """How many events the next request may be composed from, and whether its receiver is to catch up."""
-        composer, oldest = self._client.composer, next(iter(queue.events.values()))
-        if composer.encoding == OPAQUE or queue.waiting == 1:
+        composer = self._client.composer
+        if composer.encoding == OPAQUE or queue.waiting <= 1:
             return 1, False
-        is_late = asyncio.get_running_loop().time() - oldest.published_at > patience
+        is_late = asyncio.get_running_loop().time() - next(iter(queue.events.values())).published_at > patience
         is_behind = is_late or is_crowded or composer.wants_latest_only(queue.callback)
         return WINDOW_EVENTS if is_behind or queue.delivery or queue.receiver.gap else 1, is_behind
 
@@ -201,10 +200,13 @@ class Store(CallbackStore):
             self._has_due.set()
 
 
-def report_losses(queue: Queue, report: Reporter) -> None:
-    key, losses, queue.losses = queue.callback.key, queue.losses, []
+def report_losses(queue: Queue, report: Reporter) -> int:
+    """Say how many there were. A silent end was never to be sent."""
+    key, losses = queue.callback.key, [each for each in queue.losses if not each[1].publication.is_silent]
+    queue.losses = []
     for why, event in losses:
         report(Report("delivery", why, key.task_id, key.config_id, kind=event.kind, last=event.final))
+    return len(losses)
 
 
 def _rendered(event: Event, version: str) -> bytes | None:

@@ -82,11 +82,10 @@ async def _move_queue(connection: Connection, old: Any) -> None:
     if tried := progress.get("open"):
         said = tried["contents"]
         pieces_of, piece = said["piece"] or (0, None)
-        if events.keys() >= set(positions := said["event_ids"] or [pieces_of]):
-            how = receiver, tried["catching_up"], tried["attempts"], False
-            contents = positions, said["snapshot_through"] > 0, piece
-            queue["delivery"] = tried["id"], tried["sequence"], positions, *how, contents
-            queue["lease"] = "old" if tried["is_under_way"] else ""
+        positions, how = said["event_ids"] or [pieces_of], (receiver, tried["catching_up"], tried["attempts"], False)
+        contents = positions, said["snapshot_through"] > 0, piece
+        queue["delivery"] = tried["id"], tried["sequence"], positions, *how, contents
+        queue["lease"] = "old" if tried["is_under_way"] else ""
     values = {
         "sender": old["sender"],
         "caller": old["caller"],

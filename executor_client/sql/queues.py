@@ -178,7 +178,7 @@ class SqlQueues(Store):
         for row in rows:
             if row.waiting > self._most_events or row.size > self._most_bytes:
                 await transaction.load(row)
-                row.trim(self._most_events, self._most_bytes, now)
+                row.trim(now, self._most_events, self._most_bytes)
                 transaction.save(row)
         return Written(
             next((row.callback.key.caller for row in rows if not row.has_ended), None), self._holds_back(rows)
@@ -211,19 +211,18 @@ class SqlQueues(Store):
         now, row = transaction.now, self._find(transaction, key)
         if not row or row.unreadable or row.sender != self._sender:
             return None
-        if row.lease != lease_id and row.state(now) is not State.DUE:
-            transaction.save(row)  # so that the worker is told when it is
-            return None
         await transaction.load(row, 1)
         reach, is_behind = self._reach(row, patience, is_crowded=self._is_crowded(row))
         await transaction.load(row, reach)
+        transaction.save(row)  # even if it is not due, so that the worker is told when it is
+        if not row.waiting or (row.lease != lease_id and row.state(now) is not State.DUE):
+            return None
         latest_only = self._client.composer.wants_latest_only(row.callback)
         lease = row.begin(lease_id, now, reach, catching_up=is_behind, latest_only=latest_only)
         wanted = _payloads_of(lease, needs_tasks=latest_only or lease.delivery.receiver.gap > 0)
         payloads.at_hand |= {name: transaction.payloads[name] for name in wanted if name in transaction.payloads}
         missing = {name: size for name, size in wanted.items() if name not in payloads.at_hand}
         row.due_at = now + LEASE_SECONDS + seconds_for(sum(missing.values())) - seconds_for(0)
-        transaction.save(row)
         if error := payloads.unreadable():
             log.error("task %.256r: %s; it is kept, and holds up its callback", key.task_id, str(error))
             row.put_back(now + _UNREADABLE_SECONDS)

@@ -82,6 +82,9 @@ class Transaction:
         if len(row.events) < (number := min(number or row.waiting, row.waiting)):
             found = await self.fetch(statements.OLDEST_EVENTS, row.id, number)
             row.events = {columns["position"]: stub_of(columns, self._database.offset) for columns in found}
+            if len(found) < number:  # someone has deleted rows behind our back, which must not stop the rest
+                row.waiting, row.size = len(found), sum(event.size for event in row.events.values())
+                row.due_at, row.delivery, row.lease = row.due_at if found else None, None, ""
 
     async def delete(self, row: Row) -> None:
         """With its events and its failures."""

@@ -27,6 +27,7 @@ from executor_client.delivery.events import Event, Kind
 from executor_client.delivery.queue import Contents, Receiver
 
 _CATCH_UP_BYTES = 1000 * KIB  # under the 1 MiB that many proxies accept
+_PIECES = 8  # of a large task, if the receiver takes them, since the whole task is read for each
 
 
 @dataclass(slots=True, repr=False)
@@ -61,9 +62,12 @@ class NextRequest:
         return request._replace(wants_task=self._may_send_snapshots and _is_worth_a_snapshot(waiting))
 
     @property
+    def _accepted_bytes(self) -> int:
+        return min(self.max_bytes, self.receiver.body_bytes or self.max_bytes)
+
+    @property
     def _wanted_bytes(self) -> int:
-        limit = min(self.max_bytes, _CATCH_UP_BYTES)
-        return limit if self.receiver.body_bytes is None else min(limit, self.receiver.body_bytes)
+        return min(self._accepted_bytes, _CATCH_UP_BYTES)
 
     @property
     def _may_send_snapshots(self) -> bool:
@@ -92,7 +96,7 @@ class NextRequest:
 
     def _whole_task(self, covered: Sequence[Thawed]) -> Request | None:
         receiver, last = self.receiver, covered[-1][0]
-        limit = min(self.max_bytes, receiver.body_bytes or self.max_bytes) if receiver.gap else self._wanted_bytes
+        limit = self._accepted_bytes if receiver.gap else self._wanted_bytes
         if not self._may_send_snapshots or len(last.task or last.body) > limit:
             return None
         task, body, left_out = render(_task_after(covered))
@@ -120,7 +124,8 @@ class NextRequest:
         position, end = self.receiver.pieces_sent if is_begun else 0, positions(updates)
         if position >= end:
             return self._state_alone(event, message, repairs=isinstance(message, Task) and position == end)
-        piece = piece_at(updates, position, self._wanted_bytes, self.max_bytes)
+        wanted_bytes = max(self._wanted_bytes, min(self._accepted_bytes, event.size // _PIECES))
+        piece = piece_at(updates, position, wanted_bytes, self.max_bytes)
         before = self.receiver._replace(pieces_of=event.position, pieces_sent=position)
         after = before._replace(pieces_sent=piece.next_position)
         request = Request(
@@ -133,7 +138,8 @@ class NextRequest:
             shown=piece.update and Shown(piece.update),
         )
         if request.body and piece.update and len(piece.update.artifact.parts) > 1:
-            return request._replace(if_too_large=before._replace(body_bytes=len(request.body) // 4))
+            smaller = before._replace(body_bytes=len(request.body) // 4)
+            return request._replace(if_too_large=smaller, if_not_understood=smaller)
         return request
 
     def _state_alone(self, event: Event, message: PushNotificationEvent, *, repairs: bool) -> Request:

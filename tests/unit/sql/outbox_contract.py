@@ -574,6 +574,16 @@ class OutboxContract(Behaviour):
         await (await world.start(keys=[NEW, OLD])).flush()
         assert world.bodies() == [b"SECRET 1", b"SECRET 2"]
 
+    @pytest.mark.parametrize(("gone", "left"), [("= 2", [b"SECRET 2"]), ("> 0", [])])
+    async def test_events_that_someone_has_deleted_hold_up_no_others(self, world, client, url, gone, left):
+        await self.stored(world, client)
+        await sql(url, f"DELETE FROM callback_guard_events WHERE position {gone}")
+        client = await world.start()
+        assert await client.flush() == 0
+        await send(client, [b"later"])
+        await client.flush()
+        assert (world.bodies(), "store_unavailable" in world.outcomes("retry")) == ([*left, b"later"], False)
+
     async def test_a_callback_that_was_altered_is_logged_once_a_minute_and_kept(self, world, client, url, caplog):
         await self.stored(world, client)
         await sql(url, "UPDATE callback_guard_registrations SET ciphertext = id")
