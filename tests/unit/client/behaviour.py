@@ -450,6 +450,9 @@ class Behaviour(InAWorld):
             for r in each
             if r.stage == "delivery" and r.category != "delivered" and r.last
         }
+        for task_id in ids:  # a piece of an end is reported as an artifact, and kept as a failure of that end
+            failures = (failure for each in await replicas[0].status(task_id) for failure in each.failures)
+            lost |= {(task_id, failure.config_id) for failure in failures if failure.last}
         for task_id, config_id, receiver in watched:
             assert knowledge(receiver.task) == await replicas[0].stored(task_id) or (task_id, config_id) in lost
             assert receiver.numbers == sorted(set(receiver.numbers))
