@@ -11,6 +11,7 @@ import pytest
 from a2a.types import CancelTaskRequest
 
 from executor_client.delivery import decisions
+from executor_client.delivery.composer import Composer
 from executor_client.sql import SqlStore, StoreMisconfigured, queues
 from netpolicy import Policy
 from tests.unit.client.behaviour import ASKS, DONE, Behaviour, down_until
@@ -20,7 +21,7 @@ from tests.unit.client.workload import VERSIONS, Receiver, artifact, chunks, kno
 from tests.unit.client.world import ID, QUICK, SEQUENCE, cut_off, losing_answers, now, numbered, send
 from tests.unit.sql.sql_contract import NEW, OLD, log_everything, sql
 
-TABLES = [f"callback_guard_{name}" for name in ("callbacks", "events", "failures", "payloads")]
+TABLES = [f"callback_guard_{name}" for name in ("registrations", "events", "failures", "payloads")]
 
 
 async def failures_of(store):
@@ -130,11 +131,11 @@ class OutboxContract(Behaviour):
     async def test_events_arrive_after_the_database_has_lost_its_latest_commits(self, world, client, url):
         await send(client, numbered(0))
         await client.flush()
-        await sql(url, "CREATE TABLE standby AS SELECT * FROM callback_guard_callbacks")
+        await sql(url, "CREATE TABLE standby AS SELECT * FROM callback_guard_registrations")
         await send(client, numbered(1, 2, 3))
         await client.flush()
-        await sql(url, "DELETE FROM callback_guard_callbacks")
-        await sql(url, "INSERT INTO callback_guard_callbacks SELECT * FROM standby")
+        await sql(url, "DELETE FROM callback_guard_registrations")
+        await sql(url, "INSERT INTO callback_guard_registrations SELECT * FROM standby")
         await send(client, numbered(4, 5), final=True)
         await client.flush()
         assert world.bodies() == numbered(*range(6))
@@ -144,7 +145,9 @@ class OutboxContract(Behaviour):
         await send(client, numbered(0))
         await client.flush()
         await client.aclose()
-        await sql(url, "UPDATE callback_guard_callbacks SET due_at = due_at + 86400, changed_at = changed_at + 86400")
+        await sql(
+            url, "UPDATE callback_guard_registrations SET due_at = due_at + 86400, changed_at = changed_at + 86400"
+        )
         world.status = 204
         await (await world.start()).flush()
         assert world.bodies() == numbered(0)
@@ -382,6 +385,23 @@ class OutboxContract(Behaviour):
         assert [each.waiting for each in await client.status("task")] == [3]
         assert world.outcomes() == ["overflow"] * 17
 
+    async def test_one_caller_cannot_fill_the_outbox_even_with_interruptions(self, world, url):
+        agent = await world.agent(store={"caller_bytes": 200_000})
+        task_id = await agent.run([artifact("a", "x" * 20_000), ASKS])
+        for _ in range(4):
+            await agent.configs.set_info(task_id, agent.config(Receiver(refuses=down_until(100))), caller())
+        bobs = await agent.run([artifact("a", "x" * 90_000), ASKS], bob := Receiver(refuses=down_until(30)), name="bob")
+        for _ in range(10):
+            await agent.run([status("WORKING"), ASKS], task_id=task_id)
+        await asyncio.sleep(16)
+        *_, (heaviest,) = await sql(
+            url, "SELECT sum(size) FROM callback_guard_registrations GROUP BY caller ORDER BY 1"
+        )
+        assert 150_000 < heaviest <= 200_000
+        assert {report.task_id for report in agent.reports if report.category == "overflow"} == {task_id}
+        await asyncio.sleep(45)
+        assert knowledge(bob.task) == await agent.stored(bobs, "bob")
+
     async def test_the_heaviest_caller_pays_for_too_many_failures(self, world):
         client = await world.start(store={"failure_bytes": 50_000})
         world.status = 401
@@ -411,7 +431,7 @@ class OutboxContract(Behaviour):
         for task in ("task", "done"):
             await send(client, numbered(0), task, final=True)
         await asyncio.sleep(5)
-        assert await rows(url, "callbacks") == 1
+        assert await rows(url, "registrations") == 1
         await asyncio.sleep(40)
         assert [request.url.path for request in world.accepted] == ["/done", "/task"]
 
@@ -495,11 +515,12 @@ class OutboxContract(Behaviour):
         assert agent.losses()[-1][0] == "superseded"
 
     async def test_an_event_that_meets_a_bug_is_set_aside(self, world, client, monkeypatch):
-        def compose(composer, lease, **options):
-            assert lease.events[0].body != b"0"
-            return decisions.compose(composer, lease, **options)
+        def compose(composer, callback, events, *arguments, **options):
+            assert events[0].body != b"0"
+            return usual(composer, callback, events, *arguments, **options)
 
-        monkeypatch.setattr("executor_client.delivery.worker.compose", compose)
+        usual = Composer.compose
+        monkeypatch.setattr(Composer, "compose", compose)
         await send(client, numbered(0, 1))
         await client.flush()
         assert world.bodies() == numbered(1)
@@ -552,6 +573,23 @@ class OutboxContract(Behaviour):
         await asyncio.sleep(60)
         await (await world.start(keys=[NEW, OLD])).flush()
         assert world.bodies() == [b"SECRET 1", b"SECRET 2"]
+
+    @pytest.mark.parametrize(("gone", "left"), [("= 2", [b"SECRET 2"]), ("> 0", [])])
+    async def test_events_that_someone_has_deleted_hold_up_no_others(self, world, client, url, gone, left):
+        await self.stored(world, client)
+        await sql(url, f"DELETE FROM callback_guard_events WHERE position {gone}")
+        client = await world.start()
+        assert await client.flush() == 0
+        await send(client, [b"later"])
+        await client.flush()
+        assert (world.bodies(), "store_unavailable" in world.outcomes("retry")) == ([*left, b"later"], False)
+
+    async def test_a_callback_that_was_altered_is_logged_once_a_minute_and_kept(self, world, client, url, caplog):
+        await self.stored(world, client)
+        await sql(url, "UPDATE callback_guard_registrations SET ciphertext = id")
+        await world.start()
+        await asyncio.sleep(90)
+        assert (caplog.text.count("a stored callback was altered"), await rows(url, "events")) == (2, 2)
 
     @pytest.mark.parametrize("attack", ["copied", "pointed at"])
     async def test_an_event_of_another_row_or_task_is_not_sent(self, world, client, url, caplog, attack):
