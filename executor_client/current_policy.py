@@ -13,13 +13,13 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from executor_client.core.report import logger
 from netpolicy.core.document import PolicyError, read_document
-from netpolicy.core.policy import POLICY_VARIABLE, Policy
+from netpolicy.core.policy import POLICY_VARIABLE, TRIAL_FILE, Policy
 
 POLL_SECONDS = 5
 
@@ -31,6 +31,8 @@ class _Reading:
     content: bytes = b""
     error: str | None = None
     inode: int = 0
+    on_trial: bytes = b""
+    """The content of TRIAL_FILE, if that lies beside it."""
     is_at_rest: bool = field(default=True, compare=False)
 
 
@@ -42,7 +44,7 @@ class CurrentPolicy:
         self._file = Path(named).absolute() if named else None
         self._seen = _read(self._file) if self._file else _Reading()  # first, so that a change in between is noticed
         self._inode = self._seen.inode
-        self._policy = self._first = Policy.from_environment() if fixed is None else fixed
+        self._policy = self._first = _with_trial(Policy.from_environment(), self._seen) if fixed is None else fixed
 
     def __call__(self) -> Policy:
         return self._policy
@@ -73,7 +75,7 @@ class CurrentPolicy:
         try:
             if found.error:
                 raise PolicyError(found.error)
-            policy = Policy.parse(read_document(found.content))
+            policy = _with_trial(Policy.parse(read_document(found.content)), found)
             if is_open_ended and found.inode == self._inode:
                 raise PolicyError("it was rewritten in place, and may be cut off; end it with a line `...`")
         except PolicyError as error:
@@ -85,10 +87,22 @@ class CurrentPolicy:
             logger.warning("policy %s has another way out; the old one is used until a restart", policy.digest)
 
 
+def _with_trial(policy: Policy, found: _Reading) -> Policy:
+    """A list on trial never takes the place of one that is enforced."""
+    if policy.partners is not None or not found.on_trial:
+        return policy
+    return policy.model_copy(
+        update={"partners": Policy.parse(read_document(found.on_trial)).partners, "enforce_partners": False}
+    )
+
+
 def _read(path: Path) -> _Reading:
     try:
         with path.open("rb") as file:
             content, status = file.read(), os.fstat(file.fileno())
     except OSError as error:
         return _Reading(error=error.strerror)
-    return _Reading(content, None, status.st_ino, abs(time.time() - status.st_mtime) >= POLL_SECONDS)
+    on_trial = b""
+    with suppress(OSError):
+        on_trial = path.with_name(TRIAL_FILE).read_bytes()
+    return _Reading(content, None, status.st_ino, on_trial, abs(time.time() - status.st_mtime) >= POLL_SECONDS)

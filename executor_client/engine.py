@@ -41,7 +41,7 @@ class Engine:
         self.report = Reporter(on_report)
         self.store = MemoryStore() if store is None else store
         self._client = Client(limits, composer, self.report, getattr(signer, "issuer", ""))
-        self._transport = PinnedTransport(current, limits, Internet(current()) if network is None else network)
+        self._transport = PinnedTransport(current, limits, network or Internet(current()), self.report)
         self._worker = Worker(self.store, self._client, self._transport, signer)
         self.registry = Registry(authorize, current, limits, self.store, self._transport, self.report)
         self._drain_seconds = drain_seconds

@@ -103,7 +103,7 @@ class _Transport(httpx.AsyncBaseTransport):
         self._limits = limits
         self._report = report
         self._slots = Shares(limits.concurrency, max(1, limits.concurrency - 1))  # no host gets all: it may hang
-        self._pinned = PinnedTransport(self._policy, limits, Internet(self._policy()) if network is None else network)
+        self._pinned = PinnedTransport(self._policy, limits, network or Internet(self._policy()), report)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         started = time.monotonic()

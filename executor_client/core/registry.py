@@ -129,7 +129,7 @@ class Registry:
     async def _check_addresses(self, key: Key, url: CallbackUrl) -> None:
         try:
             async with self._lookups.holding(key.caller, self._limits.request_seconds):
-                await self._transport.resolve(url)
+                await self._transport.resolve(url, key)
         except (NoAnswer, TimeoutError):
             raise TryAgain(Outcome.DNS_FAILED, "the lookup of the host got no answer; try again") from None
         except AttemptFailed as failure:

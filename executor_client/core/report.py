@@ -19,13 +19,14 @@ from executor_client.core.outcome import Outcome
 
 logger = logging.getLogger("executor_client")
 
-Stage = Literal["registration", "retry", "delivery"]
+Stage = Literal["registration", "retry", "delivery", "trial"]
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
     stage: Stage
-    """`registration`: a caller's request. `retry`: a failure that is tried again. `delivery`: an event's end."""
+    """`registration`: a caller's request. `retry`: a failure that is tried again. `delivery`: an event's end.
+    `trial`: a partner list that is on trial would have denied the registration or the attempt."""
     category: StrEnum
     """An `Outcome`, or the `netpolicy.Category` under which the policy denied."""
     task_id: str

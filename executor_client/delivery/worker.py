@@ -174,7 +174,7 @@ class Worker:
             try:
                 async with timeout:
                     claim.timeout = timeout if delivery.attempts == 1 < self._limits.attempts else None
-                    return await self._transport.post(callback.url, headers, body)
+                    return await self._transport.post(callback.url, headers, body, callback.key)
             except TimeoutError:
                 raise AttemptFailed(Outcome.TIMEOUT) from None
             finally:

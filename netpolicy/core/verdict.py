@@ -76,6 +76,12 @@ def check_answer(url: CallbackUrl, addresses: Sequence[Address], policy: Policy)
     raise CallbackRejected(Category.NOT_PARTNER, "the host's addresses are not among this agent's partners")
 
 
+def fails_the_trial(url: CallbackUrl, addresses: Sequence[Address], policy: Policy) -> bool:
+    """Whether a partner list that is on trial would deny it."""
+    name = None if url.address else url.host
+    return not policy.enforce_partners and not any(policy.listed.admits(name, address) for address in addresses)
+
+
 def parse_url(text: str) -> CallbackUrl:
     """The one reading of a URL, whatever the policy."""
     if len(text) > MAX_URL_LENGTH:

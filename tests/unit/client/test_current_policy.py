@@ -6,9 +6,11 @@ import os
 
 import pytest
 
-from executor_client import CallbackClient, CallbackRejected, current_policy
+from executor_client import CallbackClient, CallbackRejected, Report, current_policy
 from executor_client.testing import FakeInternet
 from netpolicy import Policy
+from netpolicy.core.policy import TRIAL_FILE
+from netpolicy.render.manifests.pod_config import clients_files
 from tests.unit.client.rig import ALICE, PUBLIC, anyone
 
 OLD, NEW = "old.example.com", "new.example.com"
@@ -63,6 +65,26 @@ async def test_registration_and_delivery_follow_the_file(file, internet, logged)
         client.publish("task", b"{}", final=True)
     ends = {report.config_id: report.category for report in reports if report.stage == "delivery"}
     assert ends == {"old": "not_partner", "new": "delivered"}
+
+
+async def test_a_list_on_trial_reports_what_it_would_deny_and_never_replaces_one_that_is_enforced(
+    file, internet, logged, caplog
+):
+    reports = []
+    files = clients_files(Policy(partners=[{"host": NEW}], enforce_partners=False))
+    file.with_name(TRIAL_FILE).write_text(files[TRIAL_FILE])
+    async with CallbackClient(anyone, network=internet, on_report=reports.append) as client:
+        await client.registry.put(ALICE, "task", "old", f"https://{OLD}/")
+        with pytest.raises(CallbackRejected, match="not_partner"):
+            await client.registry.put(ALICE, "task", "new", f"https://{NEW}/")
+        swap(file, files["policy.json"])
+        await logged("following policy")
+        await client.registry.put(ALICE, "task", "new", f"https://{NEW}/")
+        client.publish("task", b"{}", final=True)
+    assert len(internet.requests) == 2
+    assert [each for each in reports if each.stage == "trial"] == [Report("trial", "not_partner", "task", "old")]
+    assert "stage=trial category=not_partner task='task' config='old'" in caplog.text
+    assert OLD not in caplog.text
 
 
 @pytest.mark.parametrize(
