@@ -8,7 +8,7 @@ import math
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 
 import anyio
 import asyncpg  # type: ignore[import-untyped]
@@ -151,9 +151,11 @@ async def lifespan(app: Starlette) -> AsyncIterator[None]:
     async with engine.begin() as connection:  # replicas that start together would race to create the SDK's tables
         await connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('a2a tasks'))"))
         await task_store.initialize()
-    async with guard, aclosing(handler):
+    async with guard:
         yield
         await executor.end_tasks()
+        with anyio.move_on_after(2):  # the SDK can hang here, over a task that another replica has canceled
+            await handler.aclose()
     await engine.dispose()
     meter_provider.shutdown()  # exports the last counts
 
