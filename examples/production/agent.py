@@ -4,13 +4,11 @@ import asyncio
 import hmac
 import json
 import logging
-import math
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 
-import anyio
 import asyncpg  # type: ignore[import-untyped]
 import uvicorn
 from a2a.helpers import new_task_from_user_message, new_text_part
@@ -60,30 +58,28 @@ class Shouter(AgentExecutor, TaskObserverPlugin):
     """Ends each task before the replica stops. Closing the SDK's handler would leave it working for ever."""
 
     def __init__(self) -> None:
-        self.deadline = math.inf
-        self.scopes: dict[str, anyio.CancelScope] = {}
+        self.deadline: float | None = None
+        self.timeouts: set[asyncio.Timeout] = set()
         self.finished: dict[str, asyncio.Event] = {}
 
     async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
         assert context.message
         task = context.current_task or new_task_from_user_message(context.message)
         updater = TaskUpdater(event_queue, task.id, task.context_id)
-        self.scopes[task.id] = anyio.CancelScope(deadline=self.deadline)
         self.finished[task.id] = asyncio.Event()
         try:
             if not context.current_task:
                 await event_queue.enqueue_event(task)
             await updater.start_work()
-            with self.scopes[task.id] as scope:
-                answer = await shout(context.get_user_input())
-            if scope.cancelled_caught:
-                await updater.failed(updater.new_agent_message([new_text_part("The agent shut down. Try again.")]))
+            try:
+                answer = await self.before_deadline(shout(context.get_user_input()))
+            except TimeoutError:
+                await updater.failed(updater.new_agent_message([new_text_part("Out of time. Try again.")]))
             else:
                 await updater.add_artifact([new_text_part(answer)])
                 await updater.complete()
             await asyncio.wait_for(self.finished[task.id].wait(), SAVE_SECONDS)  # the updater only queues the end
         finally:
-            del self.scopes[task.id]
             self.finished.pop(task.id).set()
 
     async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
@@ -95,10 +91,19 @@ class Shouter(AgentExecutor, TaskObserverPlugin):
         if not is_running and info.task_id in self.finished:
             self.finished[info.task_id].set()
 
+    async def before_deadline(self, work: Awaitable[str]) -> str:
+        async with asyncio.timeout_at(self.deadline) as timeout:
+            self.timeouts.add(timeout)
+            try:
+                return await work
+            finally:
+                self.timeouts.remove(timeout)
+
     def start_grace_period(self) -> None:
-        self.deadline = min(self.deadline, anyio.current_time() + GRACE_SECONDS)
-        for scope in self.scopes.values():
-            scope.deadline = self.deadline
+        if self.deadline is None:
+            self.deadline = asyncio.get_running_loop().time() + GRACE_SECONDS
+            for timeout in self.timeouts:
+                timeout.reschedule(self.deadline)
 
     async def end_tasks(self) -> None:
         self.start_grace_period()
@@ -154,8 +159,8 @@ async def lifespan(app: Starlette) -> AsyncIterator[None]:
     async with guard:
         yield
         await executor.end_tasks()
-        with anyio.move_on_after(2):  # the SDK can hang here, over a task that another replica has canceled
-            await handler.aclose()
+        closing = asyncio.create_task(handler.aclose())
+        await asyncio.wait([closing], timeout=2)  # the SDK can hang here, over a task that another replica canceled
     await engine.dispose()
     meter_provider.shutdown()  # exports the last counts
 
