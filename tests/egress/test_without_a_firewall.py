@@ -12,7 +12,7 @@ import yaml
 from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.pod_state import container_state, is_ready, wait_for_rollout
 from netpolicy.render.layout import FIREWALL, GATE, NAME, NO_EGRESS_LABEL, POD_SECURITY_LABEL, manifest
-from tests.lab import images, manual, pods, sandboxes
+from tests.lab import cni, images, manual, pods, sandboxes
 from tests.lab.cluster_services import start_redis
 from tests.lab.command import netpolicy
 from tests.lab.example_agent import ask_agent, deliver
@@ -158,6 +158,7 @@ def test_v3_verify_finds_a_broken_policy_and_probes_no_real_service(world, node,
 
 
 @pytest.mark.long
+@pytest.mark.skipif(cni.is_cilium(), reason="gVisor has sockets of its own, which Cilium does not balance")
 def test_under_gvisor(world, gated):
     curl = "curl -sS -w '%{http_code}\\n' https://api.model.example/"
     gate, agent = "python3 -I -S /etc/netpolicy/gate.py", "python3 /opt/project/examples/agent/agent.py"
