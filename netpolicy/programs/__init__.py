@@ -1,1 +1,1 @@
-"""Programs that run inside the servers. Their text goes into a server's config, so they import nothing of ours."""
+"""Programs that run inside pods and servers. Their text goes into a ConfigMap, so they import nothing of ours."""

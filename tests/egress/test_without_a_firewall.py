@@ -13,6 +13,7 @@ from netpolicy.cluster.api import Cluster
 from netpolicy.cluster.pod_state import container_state, is_ready, wait_for_rollout
 from netpolicy.render.layout import FIREWALL, GATE, NAME, NO_EGRESS_LABEL, POD_SECURITY_LABEL, manifest
 from tests.lab import cni, images, manual, pods, sandboxes
+from tests.lab.cache import run
 from tests.lab.cluster_services import start_redis
 from tests.lab.command import netpolicy
 from tests.lab.example_agent import ask_agent, deliver
@@ -149,6 +150,10 @@ def test_v3_verify_finds_a_broken_policy_and_probes_no_real_service(world, node,
     breaking, finding = BREAKS[how]
     with breaking(node):
         eventually(lambda: executor.curl(f"https://{DECOYS['private']}/") == "204")  # the control
+        # A connection that the last test's policy cut off is still sending its end again.
+        eventually(
+            lambda: not run("nsenter", f"--target={executor.pid}", "--net", "ss", "-Htn", "dst", DECOYS["private"])
+        )
         assert world.settled_decoy_packets()
         failures = verify("-n", NAMESPACE, "--pod", executor.name)["failures"]
         assert world.decoy_packets() == {}
