@@ -12,10 +12,13 @@ short, so retries never give one caller every slot. A hostname earns no share.
 """
 
 import asyncio
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
+from typing import Any
 
 from executor_client.core.callbacks import CallerId, Key
 from executor_client.core.limits import CONCURRENCY_PER_TASK
@@ -23,6 +26,7 @@ from executor_client.core.limits import CONCURRENCY_PER_TASK
 _SLOW_SECONDS = 2
 _PATIENCE_SECONDS = 0.7
 _REMEMBERED = 4096
+_TURN = attrgetter("turn")
 _PROMPT, _NEW, _SLOW = range(3)  # how many reserves an attempt at such a host must leave
 
 
@@ -41,28 +45,28 @@ class Claim:
     """Of its request, while that may be cut short."""
 
 
-_Line = OrderedDict[str, list[Claim]]
-"""By task, in the order of their turns."""
-
-
 class Slots:
     def __init__(self, size: int) -> None:
         self._size = size
         self.reserve = max(1, size // 8)
         self.claims: dict[Key, Claim] = {}
-        self.waiting: OrderedDict[CallerId, dict[tuple[bool, int], _Line]] = OrderedDict()
-        """Each caller has a line for each urgency and risk."""
+        self.waiting: OrderedDict[CallerId, dict[tuple[bool, int], list[Claim]]] = OrderedDict()
+        """Each caller has a line for each urgency and risk, in the order of the turns."""
         self._holders: dict[Claim, None] = {}
         self._held: Counter[CallerId | str | int] = Counter()
         """By caller, by task and by risk."""
         self._was_slow: OrderedDict[tuple[CallerId, str] | str, bool] = OrderedDict()
         """The last attempt at a caller's host, and the last for a task."""
         self._turns = count()
+        self._claims_of_task: Counter[str] = Counter()
 
     def enter(self, claim: Claim) -> None:
         """If its callback has a claim already, that stays."""
         if not (earlier := self.claims.get(claim.key)):
+            # A round later for each claim that its task has already, so that more callbacks gain a task nothing.
+            claim.turn = next(self._turns) + self._claims_of_task[claim.key.task_id] * len(self.claims)
             self.claims[claim.key] = claim
+            _add(self._claims_of_task, claim.key.task_id, +1)
             self._line_up(claim)
         elif claim.is_urgent and not earlier.is_urgent and earlier not in self._holders:
             self._leave_line(earlier)
@@ -73,10 +77,11 @@ class Slots:
         """The claims that get a slot now. Each must be released."""
         while len(self._holders) < self._size and (claim := self._next()):
             self._leave_line(claim)
-            if claim.risk != self._risk(claim):  # its host has shown more of itself meanwhile
+            if (risk := self._risk(claim)) > claim.risk:  # its host has turned out slow meanwhile
+                claim.turn = next(self._turns) + len(self.claims)
                 self._line_up(claim)
                 continue
-            self._holders[claim] = None
+            claim.risk, self._holders[claim] = risk, None
             self._count(claim, +1)
             yield claim
 
@@ -84,6 +89,7 @@ class Slots:
         """`seconds` is how long its request took, if it made one."""
         del self._holders[claim], self.claims[claim.key]
         self._count(claim, -1)
+        _add(self._claims_of_task, claim.key.task_id, -1)
         if seconds is not None:
             for name in ((claim.key.caller, claim.host), claim.key.task_id):
                 self._was_slow[name] = seconds >= _SLOW_SECONDS
@@ -94,7 +100,7 @@ class Slots:
     def starving(self) -> Claim | None:
         """The first that waits, of a caller that holds no slot."""
         lines = next((lines for caller, lines in self.waiting.items() if caller not in self._held), None)
-        return min((next(iter(line.values()))[0] for line in lines.values()), key=_order) if lines else None
+        return min((line[0] for line in lines.values()), key=_order) if lines else None
 
     def to_cut_short(self, now: float) -> Claim | None:
         if not (waiter := self.starving()) or now - waiter.since < _PATIENCE_SECONDS:
@@ -115,12 +121,12 @@ class Slots:
                 break
         return best
 
-    def _head(self, line: _Line) -> Claim | None:
+    def _head(self, line: list[Claim]) -> Claim | None:
         """A task that holds no slot goes before one that does."""
         for most in (1, CONCURRENCY_PER_TASK):
-            for task_id, claims in line.items():
-                if self._held[task_id] < most:
-                    return claims[0]
+            for claim in line:
+                if self._held[claim.key.task_id] < most:
+                    return claim
         return None
 
     def _has_room(self, risk: int) -> bool:
@@ -134,25 +140,28 @@ class Slots:
         return min(_SLOW, risk + self._was_slow.get(claim.key.task_id, False))
 
     def _line_up(self, claim: Claim) -> None:
-        claim.risk, claim.turn = self._risk(claim), next(self._turns)
-        lines = self.waiting.setdefault(claim.key.caller, {})
-        lines.setdefault((claim.is_urgent, claim.risk), OrderedDict()).setdefault(claim.key.task_id, []).append(claim)
+        claim.risk, lines = self._risk(claim), self.waiting.setdefault(claim.key.caller, {})
+        insort(lines.setdefault((claim.is_urgent, claim.risk), []), claim, key=_TURN)
 
     def _leave_line(self, claim: Claim) -> None:
-        """Its task and its caller go to the back."""
+        """Its caller goes to the back."""
         lines = self.waiting.pop(claim.key.caller)
-        line = lines.pop(name := (claim.is_urgent, claim.risk))
-        if others := [each for each in line.pop(claim.key.task_id) if each is not claim]:
-            line[claim.key.task_id], others[0].turn = others, next(self._turns)
-        if line:
-            lines[name] = line
+        line = lines[name := (claim.is_urgent, claim.risk)]
+        del line[line.index(claim, bisect_left(line, claim.turn, key=_TURN))]
+        if not line:
+            del lines[name]
         if lines:
             self.waiting[claim.key.caller] = lines
 
     def _count(self, claim: Claim, change: int) -> None:
         for name in (claim.key.caller, claim.key.task_id, claim.risk):
-            if held := self._held.pop(name, 0) + change:
-                self._held[name] = held
+            _add(self._held, name, change)
+
+
+def _add(counter: Counter[Any], name: object, change: int) -> None:
+    """It keeps no zeros."""
+    if number := counter.pop(name, 0) + change:
+        counter[name] = number
 
 
 def _order(claim: Claim) -> tuple[bool, int]:

@@ -144,7 +144,7 @@ async def test_one_callers_hosts_do_not_hold_up_anothers_callback_on_the_same_ta
 
 @pytest.mark.parametrize("hosts_a_task", [1, 16])
 @pytest.mark.parametrize("answering", [0, 1, 10])
-async def test_among_one_callers_tasks_ten_that_hang_delay_a_healthy_one_by_about_a_minute(
+async def test_among_one_callers_tasks_ten_that_hang_delay_a_healthy_one_by_under_a_minute(
     clock, hosts_a_task, answering
 ):
     async with Rig(clock, drain_seconds=0) as rig:
@@ -157,9 +157,25 @@ async def test_among_one_callers_tasks_ten_that_hang_delay_a_healthy_one_by_abou
         for _ in range(3):
             for _ in range(10):
                 rig.publish("healthy", b"{}")
-            await asyncio.sleep(62 if answering * hosts_a_task == 160 else 50)
+            await asyncio.sleep(50)
             assert len(rig.bodies()) % 10 == 0
         assert len(rig.bodies()) == 30
+
+
+async def test_a_task_keeps_its_turn_when_its_host_turns_out_prompt(rig):
+    await load(rig, hosts(1), tasks=20, seconds=0.1, events=2)
+    await rig.flush()
+    assert len({request.url.path for request in rig.internet.requests[:20]}) == 20
+
+
+async def test_of_several_ends_that_of_the_task_which_has_waited_longest_goes_first(clock):
+    async with Rig(clock, concurrency=1) as rig:
+        await load(rig, hosts(1), tasks=4, seconds=1)
+        await asyncio.sleep(0.5)
+        for task in (3, 2, 1):
+            rig.publish(f"host0.example{task}", b"end", final=True)
+            await asyncio.sleep(0.1)
+    assert [request.url.path[-1] for request in rig.internet.requests[:4]] == [*"0123"]
 
 
 async def test_an_end_goes_before_the_progress_of_other_tasks(rig):
