@@ -73,10 +73,10 @@ class PartnerSet:
 
     def admits(self, host: str | None, address: Address) -> bool:
         """Whether a callback may go to this address under this name. A URL that holds an address has no name."""
-        named = self._ranges_of(host) if host else None
-        if not self.restricts or named == ():
+        if not self.restricts:
             return True
-        return contains(named or (), address) or contains(self.ranges.get(None, ()), address)
+        named = self._ranges_of(host) if host else None
+        return named == () or contains(named or (), address) or contains(self.ranges.get(None, ()), address)
 
     def admits_address(self, address: Address) -> bool:
         """Whether a callback to this address is allowed under some name."""
