@@ -7,14 +7,13 @@ import sys
 from benchmarks.client import client
 from benchmarks.gateway import new_connections, open_streams
 from benchmarks.host import guarded_command
-from benchmarks.isolation import hanging_hosts, hostile_replies, slow_receiver
-from benchmarks.outbox import stored_backlog, stored_bursts
+from benchmarks.isolation import hostile_replies, slow_receiver
 from benchmarks.scale import scale
 from benchmarks.signatures import signatures
 from benchmarks.sizes import deployment_sizes
 from benchmarks.stage import staged
 from benchmarks.throughput import many_hosts, one_host
-from benchmarks.workloads import no_callback, old_protocol, steady_load
+from benchmarks.workloads import steady_load
 from tests.lab.sealed import is_sealed
 
 BENCHMARKS = {
@@ -22,17 +21,12 @@ BENCHMARKS = {
     for each in (
         client,
         steady_load,
-        no_callback,
-        old_protocol,
         slow_receiver,
-        hanging_hosts,
         scale,
         hostile_replies,
         one_host,
         many_hosts,
         signatures,
-        stored_bursts,
-        stored_backlog,
         new_connections,
         open_streams,
         guarded_command,

@@ -1,4 +1,4 @@
-"""The client's rows in brief, beside those of the released version. Each version has a process, and they take turns."""
+"""The client beside the released version. Each version has a process, and they take turns."""
 
 import multiprocessing
 import tempfile
@@ -17,7 +17,7 @@ from tests.lab.postgres import running_postgres
 VERSIONS = (release.LAST, "this one")
 ROUNDS, EVENTS = 5, 3 * WAVE
 STEADY_SECONDS = 10
-BACKLOGS = ((10, 100), (100, 100))
+BACKLOGS = ((10, 100), (100, 100))  # callbacks, and events for each
 
 
 class Versions(ExitStack):

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack
-from statistics import median, quantiles
+from statistics import median
 
 from a2a.helpers import new_task_from_user_message, new_text_message
 from a2a.server.agent_execution import AgentExecutor
@@ -63,8 +63,8 @@ def slow_receiver(policy):
         print(f"{name:16}{fast * 1000:8.1f} ms{slow * 1000:9.1f} ms{slow / fast:8.2f} x")
 
 
-async def healthy_latencies(samples=1000):
-    """From publishing to the receiver's answer, for long enough to see the hanging attempts time out and return."""
+async def healthy_latencies(samples):
+    """From publishing to the receiver's answer."""
     delivered, latencies = asyncio.Queue(), []
 
     def on_report(report):
@@ -86,12 +86,6 @@ async def healthy_latencies(samples=1000):
             assert await delivered.get() is Outcome.DELIVERED
             latencies.append(time.perf_counter() - start)
     return latencies
-
-
-def hanging_hosts(policy):
-    cuts = quantiles(latencies := perform(healthy_latencies), n=100)
-    print("\nA known healthy receiver beside four hanging hosts")
-    print(f"p50 {cuts[49] * 1000:.1f} ms, p99 {cuts[98] * 1000:.1f} ms, worst {max(latencies) * 1000:.1f} ms")
 
 
 async def reply_memory(path):

@@ -6,7 +6,7 @@ import time
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from statistics import median, quantiles
+from statistics import quantiles
 from uuid import uuid4
 
 import httpx
@@ -25,7 +25,6 @@ from executor_client import Limits
 
 TASKS, HOSTS, EVENTS_A_SECOND, SECONDS = 200, 50, 5, 60
 STOCK_SECONDS = 3  # the stock sender's tasks take many times as long as planned
-CPU_ROUNDS = 15
 
 
 @dataclass
@@ -114,20 +113,3 @@ async def cpu_in_turns(rounds):
         cpu = {make: (await run_tasks(make, executor, [None]))[1] for make in makers[:: -1 if number % 2 else 1]}
         results.append([cpu[make] for make in makers])
     return results[1:]
-
-
-def no_callback(policy):
-    rounds = perform_afresh(cpu_in_turns, CPU_ROUNDS)
-    stock, guard = map(median, zip(*rounds, strict=True))
-    ratios = sorted(guard / stock for stock, guard in rounds)
-    print("\nCPU for a task of 2,000 chunks that has no callback")
-    print(f"stock {stock:.2f} s, PushGuard {guard:.2f} s: {median(ratios):.2f} x ({ratios[0]:.2f}-{ratios[-1]:.2f})")
-
-
-def old_protocol(policy):
-    print("\n1,000 chunks of 1 KB, 2 ms apart, registered by protocol 0.3; the receiver takes 100 ms")
-    executor = Chunks(1000, 0.002, 1000)
-    for name, make in (("PushGuard", contenders.guard), ("a2a-sdk, stock", contenders.stock)):
-        [(start, end)], _, [record] = perform_afresh(heard, make, executor, 1, "100-100", "0.3")
-        assert record["chunks"] == list(range(executor.number)) and record["ended_at"]
-        print(f"{name:16}{record['bytes'] / 1e6:7.1f} MB in {record['requests']:4} requests; task {end - start:.1f} s")
