@@ -39,8 +39,9 @@ async def discover_and_render(kubeconfig):
 
 async def judge_every_address(kubeconfig):
     """The part of `verify` that reads the whole cluster."""
-    cluster, policy = Cluster(kubeconfig), Policy()
-    return measured(lambda: deque((policy.denial(address) for _, address in addresses_in_use(cluster)), 0))
+    guard = Guard.for_review(Policy(), "agents", "guard")
+    addresses = addresses_in_use(Cluster(kubeconfig), guard.options)
+    return measured(lambda: deque((guard.intent.denial(address) for _, address in addresses), 0))
 
 
 def add_node(cluster, number, address):
