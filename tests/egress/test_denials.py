@@ -111,11 +111,8 @@ def test_a_team_sees_its_own_denials_with_the_roles_and_can_change_nothing(world
     assert "it has no reader yet" in cause
     for namespace in ("agents", "agents-guard"):
         rules = kubectl("auth", "can-i", "--list", "--no-headers", "-n", namespace, team).splitlines()
-        assert {rule.rpartition("[")[2].strip("] ") for rule in rules if "selfsubject" not in rule} <= {
-            "get",
-            "list",
-            "get list",
-        }
+        verbs = (rule.rpartition("[")[2].strip("] ").split() for rule in rules if "selfsubject" not in rule)
+        assert set().union(*verbs) <= {"get", "list", "watch"}
     with pytest.raises(RuntimeError, match="Forbidden"):
         kubectl("get", "pods", "-n", "default", team)
 
