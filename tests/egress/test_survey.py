@@ -172,7 +172,7 @@ def test_inbound_connections_break_nothing_and_a_pod_without_a_shell_needs_an_im
     assert survey(CACHE)["not_watched"] == {"Pod bare": "it has no shell; give --image"}
     report = survey(CACHE, "--image", images.GUARD)
     assert (report["ok"], report["watched"]) == (True, ["Pod bare", "Pod redis-0"])
-    assert any("runAsUser: 65532" in note for note in report["notes"])
+    assert [note for note in report["notes"] if "runAsUser" in note] == []  # a trial pod has shown that it starts
 
     [added] = get("pod", "bare", "-n", CACHE)["spec"]["ephemeralContainers"]
     assert added["securityContext"]["capabilities"] == {"drop": ["ALL"]}
