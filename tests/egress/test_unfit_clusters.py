@@ -61,7 +61,8 @@ def test_a_kernel_without_nftables(unfit):
         line = the_one_line(unfit, "nftables")
     finally:
         runc.unlink()
-    assert "the guard needs nodes whose kernel has nftables" in line
+    assert "needs nodes whose kernel has nftables" in line
+    assert "set firewall: false" in line
 
 
 def test_a_cluster_that_forbids_net_admin(unfit):
@@ -77,7 +78,8 @@ def test_a_cluster_that_forbids_net_admin(unfit):
         line = the_one_line(unfit, "NET_ADMIN")
     finally:
         kubectl("delete", "validatingadmissionpolicybinding,validatingadmissionpolicy", "safeguards")
-    assert f"exempt container {FIREWALL}" in line
+    assert f"Exempt container {FIREWALL}" in line
+    assert "set firewall: false" in line
     assert "no added capabilities here" in line
 
 

@@ -158,4 +158,5 @@ def test_one_key_schedules_it_with_the_least_rights(world, stack):
             return kubectl("auth", "can-i", "--list", "-n", "agents", f"--as=system:serviceaccount:{namespace}:verify")
 
         assert ("pods/exec" in rights(SERVERS), "pods" in rights("agents")) == (True, False)
-    assert get("cronjobs,roles,secrets", "-n", SERVERS)["items"] == []
+    left = get("cronjobs,roles,secrets", "-n", SERVERS)["items"]
+    assert [each["metadata"]["name"] for each in left] == ["callback-guard.agents.denials"]
