@@ -67,7 +67,7 @@ class _Receiver:
         if buffer:
             self._http.receive_data(buffer)
 
-    async def read(self, max_bytes: int) -> bytes:
+    async def read(self) -> bytes:
         head = self._http.next_event()
         if not isinstance(head, h11.Request):
             return b""
@@ -81,11 +81,11 @@ class _Receiver:
         response = await self._answer(request)
         return self._http.send(h11.Response(status_code=response.status_code, headers=response.headers.raw))
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         return None
 
-    def get_extra_info(self, info: str) -> bool:
-        return info == "is_readable"  # as if it had hung up: each connection carries one request
+    def is_idle(self) -> bool:
+        return False  # as if it had hung up: each connection carries one request
 
     async def _answer(self, request: httpx.Request) -> httpx.Response:
         try:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from executor_client.core.outcome import Outcome
 from executor_client.delivery.composer import Request, unsent
+from executor_client.delivery.delivery import Contents, Receiver
 from executor_client.delivery.events import Event
-from executor_client.delivery.queue import Contents, Receiver
 
 
 def request_for(whole: bytes, events: Sequence[Event], receiver: Receiver, max_bytes: int) -> Request:

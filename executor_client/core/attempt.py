@@ -78,7 +78,7 @@ class PinnedTransport:
         try:
             reply = await connection.http.exchange(request, body)
         except BaseException:
-            await connection.http.aclose()
+            connection.http.close()
             raise
-        await self._pool.give_back(connection)
+        self._pool.give_back(connection)
         return reply

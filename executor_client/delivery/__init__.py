@@ -1,1 +1,1 @@
-"""From a published event to its attempts. `queue` is the model, `store` keeps it, and `worker` is the loop."""
+"""From an event to its attempts. `queue` and `delivery` are the model, `store` keeps it, and `worker` is the loop."""

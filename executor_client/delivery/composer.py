@@ -13,8 +13,8 @@ from executor_client.core.attempt import Reply
 from executor_client.core.callbacks import Callback
 from executor_client.core.headers import Headers
 from executor_client.core.outcome import Outcome
+from executor_client.delivery.delivery import Contents, Receiver
 from executor_client.delivery.events import Event
-from executor_client.delivery.queue import Contents, Receiver
 
 Post = Callable[[Headers, bytes], Awaitable[Reply]]
 

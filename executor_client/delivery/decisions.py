@@ -16,8 +16,9 @@ from executor_client.core.outcome import Outcome
 from executor_client.core.report import Report, Stage, log_bug
 from executor_client.delivery import retry
 from executor_client.delivery.composer import Composer, Request, unsent
+from executor_client.delivery.delivery import Delivery, DeliveryState, Receiver
 from executor_client.delivery.events import Event, Kind, Resent
-from executor_client.delivery.queue import Delivery, FailedDelivery, Failure, Lease, Receiver, Settlement, one_request
+from executor_client.delivery.queue import FailedDelivery, Failure, Lease, Settlement, one_request
 from executor_client.delivery.store import time_in
 
 _STALE_SECONDS = 2 * 24 * 3600  # after which progress has quick attempts, so that a dead receiver's queue runs out
@@ -34,6 +35,9 @@ class Plan(NamedTuple):
     @property
     def done(self) -> Sequence[Event]:
         return () if self.request.has_more_pieces else self.events
+
+    def ending(self, state: DeliveryState) -> Delivery:
+        return self.delivery._replace(state=state)
 
 
 class Result(NamedTuple):
@@ -75,7 +79,7 @@ def known_result(limits: Limits, lease: Lease, request: Request) -> Result | Non
     """The result, if no attempt is to be made."""
     if request.body is None:
         return Result(request.left_out or Outcome.SKIPPED)
-    if lease.delivery.was_interrupted or lease.delivery.attempts > limits.attempts:
+    if lease.delivery.state is DeliveryState.INTERRUPTED or lease.delivery.attempts > limits.attempts:
         return Result(Outcome.INTERRUPTED)
     if lease.is_gone:
         return Result(Outcome.RECEIVER_REFUSED, HTTPStatus.GONE.value)
@@ -86,14 +90,17 @@ def decide(limits: Limits, lease: Lease, plan: Plan, result: Result, host: str, 
     _, request, events, delivery = plan
     if request.body is None:
         settlement, reports = _not_sent(plan, result)
-    elif result.category in (Outcome.DELIVERED, Outcome.SKIPPED):
-        settlement, reports = _taken(plan, result)
+    elif result.category is Outcome.DELIVERED:
+        settlement, reports = _taken(plan, result, DeliveryState.DELIVERED, reached=(host, lease.callback.url))
+    elif result.category is Outcome.SKIPPED:
+        settlement, reports = _taken(plan, result, DeliveryState.WITHDRAWN, reached=())
     elif result.category in retry.TRANSIENT and delivery.attempts < limits.attempts:
         settlement = _retried(limits, plan, result, now)
         settlement = settlement._replace(waits_for=host if result.category in retry.UNREACHABLE else lease.callback.url)
         reports = [_report("retry", plan, events[-1], result, wait=settlement.wait)]
     elif differently := _another_way(request, result.status):
-        settlement, reports = Settlement(differently), [_report("retry", plan, events[-1], result, wait=0)]
+        settlement = Settlement(plan.ending(DeliveryState.WITHDRAWN), differently)
+        reports = [_report("retry", plan, events[-1], result, wait=0)]
     else:
         settlement, reports = _given_up(plan, result, was_gone=lease.is_gone)
     is_unheard = result.category in (Outcome.SKIPPED, Outcome.SUPERSEDED) and not delivery.contents
@@ -103,7 +110,7 @@ def decide(limits: Limits, lease: Lease, plan: Plan, result: Result, host: str, 
 
 
 def _not_sent(plan: Plan, result: Result) -> Decision:
-    settlement = Settlement(plan.request.if_delivered, plan.done)
+    settlement = Settlement(plan.ending(DeliveryState.WITHDRAWN), plan.request.if_delivered, plan.done)
     if not plan.request.left_out:
         return Decision(settlement, ())
     plan = plan._replace(delivery=plan.delivery._replace(attempts=0))
@@ -114,13 +121,15 @@ def _not_sent(plan: Plan, result: Result) -> Decision:
     return Decision(settlement, [_report("delivery", nameless, event, result) for event in lost])
 
 
-def _taken(plan: Plan, result: Result) -> Decision:
+def _taken(plan: Plan, result: Result, state: DeliveryState, reached: Sequence[str]) -> Decision:
     request, done = plan.request, plan.done
     reports = [_report("delivery", plan, done[-1] if done else None, result, events=len(done))]
     if request.left_out:
         reports.insert(0, _report("delivery", plan, None, Result(request.left_out)))
-    was_delivered = result.category is Outcome.DELIVERED
-    return Decision(Settlement(request.if_delivered, done, was_delivered, wants_task=request.wants_task), reports)
+    settlement = Settlement(
+        plan.ending(state), request.if_delivered, done, reached=reached, wants_task=request.wants_task
+    )
+    return Decision(settlement, reports)
 
 
 def _retried(limits: Limits, plan: Plan, result: Result, now: float) -> Settlement:
@@ -137,9 +146,10 @@ def _retried(limits: Limits, plan: Plan, result: Result, now: float) -> Settleme
     if result.category is Outcome.INTERRUPTED and delivery.attempts == 1:  # nothing says that the receiver is down
         wait = 0
     is_restated = all(event.is_restated for event in events)
-    again = delivery._replace(positions=request.contents.positions, contents=request.contents, is_restated=is_restated)
+    contents, again = request.contents, plan.ending(DeliveryState.RETRY)
+    again = again._replace(positions=contents.positions, contents=contents, is_restated=is_restated)
     is_stuck = wait > _STUCK_SECONDS or (result.category is Outcome.TIMEOUT and not result.was_cut_short)
-    return Settlement(delivery.receiver, retry=again, wait=wait, yields=yields, is_stuck=is_stuck)
+    return Settlement(again, delivery.receiver, wait=wait, yields=yields, is_stuck=is_stuck)
 
 
 def _another_way(request: Request, status: int | None) -> Receiver | None:
@@ -152,6 +162,7 @@ def _another_way(request: Request, status: int | None) -> Receiver | None:
 def _given_up(plan: Plan, result: Result, *, was_gone: bool) -> Decision:
     is_stopped = result.category in (Outcome.PLUGIN_FAILED, Outcome.INVALID_HEADER)  # so it is not made up for either
     settlement = Settlement(
+        plan.ending(DeliveryState.FAILED),
         plan.request.if_delivered if is_stopped else plan.request.if_lost,
         plan.done,
         failures=_failures(plan, plan.events, result),

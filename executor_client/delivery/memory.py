@@ -107,6 +107,9 @@ class MemoryStore(Store):
 
     async def settle(self, lease: Lease, settlement: Settlement) -> None:
         now, key = _now(), lease.callback.key
+        for place in settlement.reached:
+            for waiter in [waiter for waiter, since in self._waits.get(place, {}).items() if since < lease.since]:
+                self._hurry(waiter)
         if self._is_draining:
             settlement = settlement._replace(wait=min(settlement.wait, retry.quick(self._client.limits)[-1].most))
         if not (queue := self._queues(key.task_id).get(key)):
@@ -116,11 +119,6 @@ class MemoryStore(Store):
             self._stop_waiting(queue)
             self._waits.setdefault(settlement.waits_for, {})[queue], self._places[queue] = now, settlement.waits_for
         self._after_change(queue, now)
-
-    def on_success(self, places: Sequence[str], started: float) -> None:
-        for place in places:
-            for queue in [queue for queue, since in self._waits.get(place, {}).items() if since < started]:
-                self._hurry(queue)
 
     async def flush(self) -> int:
         return self._backlog.events

@@ -16,7 +16,7 @@
 Invariants: an attempt is counted before its request is even composed. The events of a lease stay in the queue until it
 is settled. A queue whose task has ended accepts no event.
 
-A database keeps Queue, Delivery and Receiver as JSON: add fields at the end, with defaults, and rename none.
+A database keeps a Queue as JSON: give a new field a default, and rename none.
 """
 
 import secrets
@@ -31,6 +31,7 @@ from typing import NamedTuple
 from executor_client.core.callbacks import Callback
 from executor_client.core.limits import MIB
 from executor_client.core.outcome import Outcome
+from executor_client.delivery.delivery import Delivery, DeliveryState, Receiver
 from executor_client.delivery.events import Event, Resent
 
 LEASE_SECONDS = 25
@@ -38,6 +39,7 @@ WINDOW_EVENTS, WINDOW_BYTES = 1024, 4 * MIB  # from which one request is compose
 CROWDED = 3 / 4  # of a bound: from here on, receivers catch up and publishers wait
 _FAILURES_KEPT = 16  # in memory
 _CLOCK_SECONDS = 0.001  # timers and clocks round differently
+_NEW_RECEIVER = Receiver()
 
 
 class State(Enum):
@@ -48,55 +50,12 @@ class State(Enum):
     CLOSED = auto()
 
 
-class Receiver(NamedTuple):
-    """What is known of the other end."""
-
-    gap: int = 0
-    """It lacks content up to this position that no waiting event holds. A task from there on makes up for it."""
-    pieces_of: int = 0
-    """The position of the event that it is being sent in pieces."""
-    pieces_sent: int = 0
-    takes_snapshots: bool = True
-    body_bytes: int | None = None
-    """A size that it may accept, if it has refused a larger one."""
-
-    def lacking(self, position: int) -> "Receiver":
-        return self._replace(gap=max(self.gap, position))
-
-
-_NEW_RECEIVER = Receiver()
-
-
-class Contents(NamedTuple):
-    """What a request says. Two requests with the same contents are attempts at one delivery."""
-
-    positions: tuple[int, ...]
-    is_snapshot: bool = False
-    piece: int | None = None
-    """Where it starts, if it is one of an event's pieces."""
-
-
-class Delivery(NamedTuple):
-    """All that a request is composed from, so that any process composes the same one."""
-
-    id: str
-    sequence: int
-    positions: Sequence[int]
-    receiver: Receiver
-    catching_up: bool
-    attempts: int = 0
-    was_interrupted: bool = False
-    """The process that made its last attempt has stopped, and left no result."""
-    contents: Contents | None = None
-    """Known once an attempt has been settled."""
-    is_restated: bool = False
-    """As are all the events of those contents."""
-
-
 class Lease(NamedTuple):
     """The right to one attempt at a delivery."""
 
     id: str
+    since: float
+    """By the store's clock."""
     callback: Callback
     delivery: Delivery
     events: Sequence[Event]
@@ -131,14 +90,16 @@ class Failure(NamedTuple):
 class Settlement(NamedTuple):
     """What came of a lease."""
 
+    delivery: Delivery
+    """In its next state."""
     receiver: Receiver
     done: Sequence[Event] = ()
     """They leave the queue."""
-    was_delivered: bool = False
-    retry: Delivery | None = None
     wait: float = 0
     waits_for: str = ""
     """The host or URL at which a success ends the wait."""
+    reached: Sequence[str] = ()
+    """The host and the URL of a success. It ends the waits for them that began before the lease did."""
     yields: bool = False
     """The wait is for progress, and no end or interruption is to wait behind it."""
     failures: Sequence[Failure] = ()
@@ -304,20 +265,17 @@ class Queue:
                 self._note_gap(window[-1].position)  # it may or may not have arrived
                 delivery, catching_up = None, True
             if not delivery:
-                self.sequence, self.lease = self.sequence + 1, ""
+                self.sequence += 1
                 positions = [event.position for event in window]
                 delivery = Delivery(secrets.token_hex(16), self.sequence, positions, self.receiver, catching_up)
-            attempts = delivery.attempts + (not self.lease and not self.is_gone)
-            delivery = self.delivery = delivery._replace(attempts=attempts, was_interrupted=bool(self.lease))
+            delivery = self.delivery = delivery.begun(is_counted=not self.is_gone)
         self.lease, self.due_at, self.was_updated = lease, now + LEASE_SECONDS, False
         events = [self.events[position] for position in delivery.positions]
-        return Lease(lease, self.callback, delivery, events, self.waiting, self.delivered_through, self.is_gone)
+        return Lease(lease, now, self.callback, delivery, events, self.waiting, self.delivered_through, self.is_gone)
 
     def put_back(self, until: float) -> None:
         """Undo `begin`, since its attempt cannot be made."""
-        if self.delivery:
-            attempts = self.delivery.attempts - (not self.delivery.was_interrupted and not self.is_gone)
-            self.delivery = self.delivery._replace(attempts=attempts)
+        self.delivery = self.delivery and self.delivery.put_back(was_counted=not self.is_gone)
         self.lease, self.due_at = "", until
 
     def _gives_way(self, delivery: Delivery, window: Sequence[Event], latest_only: bool) -> bool:
@@ -335,8 +293,11 @@ class Queue:
         if self.receiver.gap > gap_before:  # events were dropped since the delivery was opened
             receiver = receiver.lacking(self.receiver.gap)
         self.wants_task |= settlement.wants_task or receiver.gap > self.receiver.gap
-        self.lease, self.receiver, self.delivery = "", receiver, settlement.retry
-        self.is_stuck = settlement.is_stuck or (self.is_stuck and not settlement.was_delivered)
+        state = settlement.delivery.state
+        was_delivered = state is DeliveryState.DELIVERED
+        self.lease, self.receiver = "", receiver
+        self.delivery = settlement.delivery if state is DeliveryState.RETRY else None
+        self.is_stuck = settlement.is_stuck or (self.is_stuck and not was_delivered)
         self.is_gone |= settlement.is_gone and not self.was_updated
         if not settlement.uses_number and self.sequence == lease.delivery.sequence:
             self.sequence -= 1
@@ -344,7 +305,7 @@ class Queue:
         self.due_at = now if is_overtaken or self.was_updated else now + settlement.wait
         for event in settlement.done:
             self.has_ended |= event.final and event.position == self.last_position
-            if settlement.was_delivered:
+            if was_delivered:
                 self.delivered_through = max(self.delivered_through, event.first_position)
                 self.has_heard_end |= event.final
             self.remove(event)

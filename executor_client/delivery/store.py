@@ -124,10 +124,6 @@ class Store(CallbackStore):
     async def settle(self, lease: Lease, settlement: Settlement) -> None:
         """Give the lease back. A `lease` that is called after this finds it done, even if this has not returned."""
 
-    @abstractmethod
-    def on_success(self, places: Sequence[str], started: float) -> None:
-        """End the waits for this host or URL that began before the successful attempt did."""
-
     # For a flush, and the end
 
     @abstractmethod

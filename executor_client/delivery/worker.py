@@ -22,6 +22,7 @@ from executor_client.core.outcome import AttemptFailed, Outcome, outcome_of
 from executor_client.core.report import Report, log_bug, logger
 from executor_client.core.signer import Attempt, Signer
 from executor_client.delivery.decisions import Plan, Result, compose, decide, known_result
+from executor_client.delivery.delivery import DeliveryState
 from executor_client.delivery.slots import Claim, Slots
 from executor_client.delivery.store import Client, Due, Store
 from netpolicy.core.verdict import CallbackRejected, parse_url
@@ -150,12 +151,11 @@ class Worker:
                 result = await self._attempt(claim, lease.callback, plan)
                 seconds = math.inf if result.was_cut_short else result.seconds
             if result.category is Outcome.DELIVERED:
-                store.on_success((claim.host, lease.callback.url), clock() - result.seconds)
                 self._report.delay(clock() - plan.events[0].published_at)
             settlement, reports = decide(self._limits, lease, plan, result, claim.host, clock())
             # The next turn does not wait for `settle`, so that a database can do both in one transaction.
             if lease.waiting > len(settlement.done) and not settlement.wait:
-                more[key] = Due(lease.callback.url, claim.is_urgent, settlement.retry is not None)
+                more[key] = Due(lease.callback.url, claim.is_urgent, settlement.delivery.state is DeliveryState.RETRY)
         finally:
             self._slots.release(claim, seconds)
             self._schedule(more)

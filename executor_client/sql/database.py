@@ -19,7 +19,7 @@ import asyncpg  # type: ignore[import-untyped]
 
 from executor_client.core.deadline import Deadline
 from executor_client.core.limits import KIB
-from executor_client.sql.drivers import Connection, Values, connect
+from executor_client.sql.drivers import Connection, connect
 from executor_client.sql.errors import Outage
 from executor_client.sql.sealing import Keyring
 from executor_client.sql.url import parse
@@ -77,23 +77,10 @@ class Database:
     async def fetch(self, statement: str, *values: object, size: int = 0) -> Sequence[Any]:
         return await self.run(lambda connection: connection.fetch(statement, *values), seconds_for(size))
 
-    async def fetch_each(self, statement: str, values: Sequence[object], seconds: float = 0) -> list[Any]:
+    async def fetch_each(self, statement: str, values: Sequence[object], size: int = 0) -> list[Any]:
         """For a statement that takes one list, of any length."""
-
-        async def fetch(connection: Connection) -> list[Any]:
-            lists = (values[first : first + _LIST_LENGTH] for first in range(0, len(values), _LIST_LENGTH))
-            return [row for each in lists for row in await connection.fetch(statement, each)]
-
-        return await self.run(fetch, seconds)
-
-    async def write(self, statement: str, rows: Sequence[Values]) -> None:
-        """Once for each row, in one transaction that takes no task's lock."""
-
-        async def write(connection: Connection) -> None:
-            await connection.begin((), DEADLINE)
-            await connection.write([(statement, rows)], commit=True)
-
-        await self.run(write)
+        lists = (values[first : first + _LIST_LENGTH] for first in range(0, len(values), _LIST_LENGTH))
+        return [row for each in lists for row in await self.fetch(statement, each, size=size)]
 
     async def run(self, work: Work[T], seconds: float = 0) -> T:
         """The work is safe to repeat. One that waits its turn fails with those ahead."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count
 from typing import Any, Protocol, TypeVar
 from urllib.parse import parse_qs, urlsplit
 
@@ -37,8 +38,8 @@ class Connection(Protocol):
     async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
         """Rows, whose columns are found by name or by place. A list is the value for `= ANY($n)`."""
 
-    async def write(self, writes: Writes, *, commit: bool) -> None:
-        """Each statement, once for each of its rows."""
+    async def commit(self, writes: Writes = ()) -> None:
+        """First each statement, once for each of its rows. No two of these may touch the same row of a table."""
 
     async def begin(self, locks: Collection[bytes], seconds: float) -> None:
         """No other transaction then runs under one of these digests. One that stalls for `seconds` is ended."""
@@ -73,6 +74,7 @@ class _Postgresql:
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
+        self._types: dict[str, tuple[str, ...]] = {}
 
     @classmethod
     async def open(cls, url: PostgresqlUrl) -> "_Postgresql":
@@ -97,11 +99,14 @@ class _Postgresql:
         rows: Sequence[Any] = await self._connection.fetch(statement, *values)
         return rows
 
-    async def write(self, writes: Writes, *, commit: bool) -> None:
-        for statement, rows in writes:
-            await self._connection.executemany(statement, rows)
-        if commit:
-            await self._connection.execute("COMMIT")
+    async def commit(self, writes: Writes = ()) -> None:
+        for statement in (statement for statement, _ in writes if statement not in self._types):
+            prepared = await self._connection.prepare(statement, name="")
+            self._types[statement] = tuple(each.name for each in prepared.get_parameters())
+        if writes:
+            columns = (column for _, rows in writes for column in zip(*rows, strict=True))
+            await self.fetch(_as_one(*((statement, self._types[statement]) for statement, _ in writes)), *columns)
+        await self._connection.execute("COMMIT")
 
     async def begin(self, locks: Collection[bytes], seconds: float) -> None:
         # Sorted, so that two transactions cannot deadlock. Later statements must see what a lock's last holder wrote.
@@ -123,6 +128,18 @@ class _Postgresql:
 
     async def close(self) -> None:
         self._connection.terminate()
+
+
+@lru_cache(maxsize=128)
+def _as_one(*statements: tuple[str, tuple[str, ...]]) -> str:
+    """Statements for one row each, with the types of their values, as one that takes an array for each value."""
+    parts, numbers = [], count(1)
+    for statement, types in statements:
+        arrays = ", ".join(f"${next(numbers)}::{name}[]" for name in types)
+        rows = f"unnest({arrays}) AS given({', '.join(f'v{number + 1}' for number in range(len(types)))})"
+        part = re.sub(r"VALUES \((.*?)\)", rf"SELECT \1 FROM {rows}", statement.replace("$", "v"))
+        parts.append(part.replace("WHERE", f"{'USING' if part.startswith('DELETE') else 'FROM'} {rows} WHERE"))
+    return f"WITH {', '.join(f'part{number} AS ({part})' for number, part in enumerate(parts))} SELECT"
 
 
 class _Sqlite:
@@ -161,15 +178,14 @@ class _Sqlite:
         flat = [each for value in values for each in (value if isinstance(value, list) else [value])]
         return await self._in_thread(fetch)
 
-    async def write(self, writes: Writes, *, commit: bool) -> None:
-        def write() -> None:
+    async def commit(self, writes: Writes = ()) -> None:
+        def commit() -> None:
             self._begin()
             for statement, rows in writes:
                 self._connection.executemany(_for_sqlite(statement, (None,) * len(rows[0])), rows)
-            if commit:
-                self._connection.commit()
+            self._connection.commit()
 
-        await self._in_thread(write)
+        await self._in_thread(commit)
 
     async def begin(self, locks: Collection[bytes], seconds: float) -> None:
         self._must_begin = True

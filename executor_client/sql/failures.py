@@ -78,15 +78,15 @@ def _as_resent(new: Payloads, event: Event, failure: Any, events_in_all: int) ->
 
 
 async def _queue_again(failure: Any, events: Sequence[Event], new: Payloads, transaction: Transaction) -> bool:
-    row = transaction.rows[failure["task"]].get(failure["queue"])
-    if not row or not await transaction.fetch(HAS_FAILURE, row.id, failure["delivery_id"]):
+    row, name = transaction.rows.get(failure["queue"]), (failure["queue"], failure["delivery_id"])
+    if not row or (DELETE_FAILURE, name) in row.writes or not await transaction.connection.fetch(HAS_FAILURE, *name):
         return False
+    row.writes.append((DELETE_FAILURE, name))
     transaction.add_payloads(new)
     for event in events:
         row.add(event._replace(position=row.last_position + 1), transaction.now)
     row.give_another_chance(transaction.now)
     transaction.save(row)
-    await transaction.fetch(DELETE_FAILURE, row.id, failure["delivery_id"])
     return True
 
 

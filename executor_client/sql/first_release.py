@@ -9,6 +9,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from executor_client.delivery.delivery import DeliveryState
 from executor_client.sql.drivers import Connection
 from executor_client.sql.statements import DELETE_EVENT, EVENTS, FAILURES, PAYLOADS, REGISTRATIONS
 
@@ -57,8 +58,8 @@ async def _move_events_and_failures(connection: Connection) -> None:
 
 async def _move_queue(connection: Connection, old: Any) -> None:
     progress = json.loads(old["progress"] or "{}")
-    if done := set(progress.get("done", ())):
-        await connection.write([(DELETE_EVENT, [(old["id"], position) for position in done])], commit=False)
+    for position in (done := set(progress.get("done", ()))):
+        await connection.fetch(DELETE_EVENT, old["id"], position)
     events = {
         row["position"]: row for row in await connection.fetch(f"SELECT * FROM {EVENTS} WHERE queue = $1", old["id"])
     }
@@ -82,7 +83,8 @@ async def _move_queue(connection: Connection, old: Any) -> None:
     if tried := progress.get("open"):
         said = tried["contents"]
         pieces_of, piece = said["piece"] or (0, None)
-        positions, how = said["event_ids"] or [pieces_of], (receiver, tried["catching_up"], tried["attempts"], False)
+        state = DeliveryState.STARTED if tried["is_under_way"] else DeliveryState.RETRY
+        positions, how = said["event_ids"] or [pieces_of], (receiver, tried["catching_up"], tried["attempts"], state)
         contents = positions, said["snapshot_through"] > 0, piece
         queue["delivery"] = tried["id"], tried["sequence"], positions, *how, contents
         queue["lease"] = "old" if tried["is_under_way"] else ""

@@ -6,17 +6,18 @@ stored format. Whatever it has written must open in every later version.
 Invariant: a payload opens only under its own id, and only for its own task.
 """
 
-import json
 import logging
 import secrets
 from collections.abc import Iterable
 from io import BytesIO
 from typing import NamedTuple
 
+from pydantic_core import from_json, to_json
+
 from executor_client.core.limits import MIB
 from executor_client.delivery.events import Event, Kind, Resent, Stored
 from executor_client.sql import statements
-from executor_client.sql.database import Database, seconds_for
+from executor_client.sql.database import Database
 from executor_client.sql.errors import Altered, Unreadable
 from executor_client.sql.sealing import missing_key
 
@@ -51,16 +52,17 @@ class Payloads:
     def large(self) -> list[Payload]:
         return [each for each in self.at_hand.values() if each and len(each.ciphertext) > LARGE_BYTES]
 
-    async def write_large(self) -> None:
-        for payload in self.large():
-            await self._database.fetch(
-                statements.ADD_PAYLOAD, *payload, self._database.now(), size=len(payload.ciphertext)
-            )
+    async def write_large(self) -> list[bytes]:
+        """Their ids."""
+        for payload in (large := self.large()):
+            size = len(payload.ciphertext)
+            await self._database.fetch(statements.ADD_PAYLOAD, *payload, self._database.now(), size=size)
             del self.at_hand[payload.id]
+        return [payload.id for payload in large]
 
     async def read(self, ids: Iterable[bytes], size: int) -> None:
         self.at_hand |= dict.fromkeys(wanted := [*ids])
-        for row in await self._database.fetch_each(statements.READ_PAYLOADS, wanted, seconds_for(size)):
+        for row in await self._database.fetch_each(statements.READ_PAYLOADS, wanted, size):
             self.at_hand[row["id"]] = Payload(*row)
 
     def unreadable(self) -> Unreadable | None:
@@ -83,7 +85,7 @@ class Payloads:
             return []
         try:
             stream = BytesIO(self._database.keyring.decrypt(payload.key_id, payload.ciphertext, name))
-            if (head := json.loads(stream.readline()))["key"][0] != self._task_id:
+            if (head := from_json(stream.readline()))["key"][0] != self._task_id:
                 raise Altered("a stored event was altered, or copied from another row")
         except Altered as error:
             log.error("task %.256r: %s; it is left out", self._task_id, str(error))
@@ -117,7 +119,7 @@ class Payloads:
             "body": len(contents),
             "task": 0,
         }
-        head = json.dumps({"key": [self._task_id], "events": [described]}).encode()
+        head = to_json({"key": [self._task_id], "events": [described]})
         name = self._ids[event.id, contents] = b"payload" + secrets.token_bytes(16)
         self.at_hand[name] = Payload(name, *self._database.keyring.encrypt(b"\n".join([head, contents]), name))
         return name

@@ -76,7 +76,7 @@ class SqlQueues(Store):
             """None if the id is taken."""
             row = self._find(transaction, key)
             if not row or row.is_finished:
-                if sum(not each.is_finished for each in self._ours(transaction.rows[task].values())) >= limit:
+                if sum(not each.is_finished for each in self._ours(transaction.rows.values())) >= limit:
                     return False
             elif not (may_move or row.unreadable or row.callback.url == callback.url):
                 return None
@@ -84,7 +84,7 @@ class SqlQueues(Store):
             row.sender, row.caller = row.sender or self._sender, self._keyring.digest("caller", *key.caller)
             row.registered_at, row.unreadable = transaction.now, None
             row.on_registered(callback, transaction.now)
-            row.writes.append((statements.PUT_CALLBACK, (*self._keyring.seal(callback, row.id), transaction.now)))
+            row.sealed = self._keyring.seal(callback, row.id)
             transaction.save(row)
             return True
 
@@ -115,7 +115,7 @@ class SqlQueues(Store):
 
     async def erase(self, task_id: str) -> None:
         async def erase(transaction: Transaction) -> None:
-            for row in self._ours(transaction.rows[task_digest(task_id)].values()):
+            for row in self._ours(transaction.rows.values()):
                 await transaction.delete(row)
 
         self._buffer.discard(task_id)
@@ -150,8 +150,10 @@ class SqlQueues(Store):
     async def _write(self, task_id: str, events: Sequence[Event]) -> Written:
         payloads = Payloads(self._database, task_id)
         append, size = partial(self._append, task_id, events, payloads), sum(event.size for event in events)
+        large = []
         while not (written := await self._change(task_digest(task_id), append, min(size, LARGE_BYTES))):
-            await payloads.write_large()
+            large += await payloads.write_large()
+        await self._database.fetch_each(statements.RELEASE_PAYLOADS, large)  # in case no queue has taken them after all
         return written
 
     async def _append(
@@ -159,7 +161,7 @@ class SqlQueues(Store):
     ) -> Written | None:
         """None, and no change, if there are large payloads to write first."""
         now, rows = transaction.now, []
-        live = (row for row in self._ours(transaction.rows[task_digest(task_id)].values()) if not row.is_finished)
+        live = (row for row in self._ours(transaction.rows.values()) if not row.is_finished)
         for row in _readable(task_id, live):
             if self._client.composer.wants_latest_only(row.callback):
                 await transaction.load(row)
@@ -175,11 +177,9 @@ class SqlQueues(Store):
         transaction.add_payloads(payloads)
         for row in rows:
             transaction.save(row)
-        for row in rows:
             if row.waiting > self._most_events or row.size > self._most_bytes:
                 await transaction.load(row)
                 row.trim(now, self._most_events, self._most_bytes)
-                transaction.save(row)
         return Written(
             next((row.callback.key.caller for row in rows if not row.has_ended), None), self._holds_back(rows)
         )
@@ -244,20 +244,15 @@ class SqlQueues(Store):
                 transaction.save(row)
 
         key = lease.callback.key
+        self._successes |= dict.fromkeys(settlement.reached, lease.since)  # for the next poll
         await self._change(task_digest(key.task_id), settle)
         self._leases.pop(lease.id, None)
 
-    def on_success(self, places: Sequence[str], started: float) -> None:
-        """They are looked for with the next poll."""
-        for place in places:
-            self._successes[place] = started
-
     async def poll(self) -> None:
         database, successes, self._successes = self._database, self._successes, {}
-        if successes:
-            digest, now = self._keyring.digest, database.now()
-            waits = [(now, digest("place", place), started + database.offset) for place, started in successes.items()]
-            await database.write(statements.END_WAITS_FOR, waits)
+        since = {self._keyring.digest("place", place): time for place, time in successes.items()}
+        for (place,) in await database.fetch_each(statements.AWAITED, [*since]):
+            await database.fetch(statements.END_WAITS_FOR, database.now(), place, since[place])
         if self._takes_over:
             soon = database.now() + POLL_SECONDS
             for row in await self._read(statements.DUE, soon, self._sender, [*self._keyring.ids], DUE_AT_ONCE):
@@ -310,7 +305,7 @@ class SqlQueues(Store):
         return [row for row in rows if not row.sender or row.sender in self._senders.values()]
 
     def _find(self, transaction: Transaction, key: Key) -> Row | None:
-        rows = transaction.rows[task_digest(key.task_id)]
+        rows = transaction.rows
         return next(iter(self._ours(rows[name] for name in row_ids(key, self._agent) if name in rows)), None)
 
 

@@ -4,14 +4,18 @@ The queue's counters and delivery ids are plain JSON. This is a stored format. W
 every later version.
 """
 
-import json
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any
 
+from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
+
 from executor_client.core.callbacks import Callback, Key
+from executor_client.delivery.delivery import Delivery, Receiver
 from executor_client.delivery.events import Event, Kind, Stored
-from executor_client.delivery.queue import Contents, Delivery, Failure, Queue, Receiver, State
+from executor_client.delivery.queue import Failure, Queue, State
 from executor_client.sql import statements
 from executor_client.sql.drivers import Values
 from executor_client.sql.errors import Unreadable
@@ -20,6 +24,7 @@ from executor_client.sql.sealing import Keyring, Sealed
 
 _PUBLISHERS_REMEMBERED = 8
 _UNKNOWN = Callback(Key("", ""), "")
+_read_delivery = TypeAdapter(Delivery).validate_python
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -42,17 +47,19 @@ class Row(Queue):
     """Why its callback is unknown."""
     payloads: Payloads | None = None
     """Takes the contents of the events that are added."""
+    sealed: Sealed | None = None
+    """Its callback, if that has changed."""
+    added: dict[int, Event] = field(default_factory=dict)
+    removed: list[int] = field(default_factory=list)
+    """The positions of events that the database still has."""
     writes: list[tuple[str, Values]] = field(default_factory=list)
+    """To its failures."""
 
     @classmethod
     def read(cls, columns: Any, keyring: Keyring) -> "Row":
-        state = json.loads(columns["queue"]) | {name: columns[name] for name in _COLUMNS}
+        state = from_json(columns["queue"]) | {name: columns[name] for name in _COLUMNS}
         row = cls(_UNKNOWN, due_at_as_read=columns["due_at"], **state)
-        row.receiver = Receiver(*row.receiver)
-        if row.delivery:
-            name, sequence, positions, receiver, catching_up, attempts, was_interrupted, said, *rest = row.delivery
-            how, contents = (Receiver(*receiver), catching_up, attempts), said and Contents(tuple(said[0]), *said[1:])
-            row.delivery = Delivery(name, sequence, positions, *how, was_interrupted, contents, *rest)
+        row.receiver, row.delivery = Receiver(*row.receiver), row.delivery and _read_delivery(row.delivery)
         try:
             sealed = Sealed(row.id, row.task, columns["key_id"], columns["ciphertext"])
             row.callback = keyring.open(sealed, finished=row.finished_at is not None)
@@ -60,17 +67,30 @@ class Row(Queue):
             row.unreadable = error
         return row
 
-    def saved(self, now: float) -> Values:
-        """For SAVE_QUEUE: all but its callback and its events."""
-        self.finished_at = (self.finished_at or now) if self.is_finished else None
+    def changes(self, now: float) -> Iterator[tuple[str, Values]]:
+        """What makes the database hold it as it is now, but for the payloads."""
+        finished_at = (self.finished_at or now) if self.is_finished else None
         changed_at = self.changed_at if self.due_at == self.due_at_as_read else now
         waits_for = self.waits_for if self.state(now) is State.WAITING else None
         state = {name: value for name, value, usual in zip(_STATE, _state(self), _USUAL, strict=True) if value != usual}
-        queue = json.dumps(state), self.waiting, self.size, self.due_at
-        return self.id, self.sender, self.caller, *queue, waits_for, self.finished_at, changed_at
+        queue = to_json(state).decode(), self.waiting, self.size, self.due_at
+        values = self.id, self.sender, self.caller, *queue, waits_for, finished_at, changed_at
+        if self.sealed:
+            yield statements.PUT_CALLBACK, (*values, *self.sealed[1:], self.registered_at)
+        else:
+            yield statements.SAVE_QUEUE, values
+        for event in self.added.values():
+            about = event.position, now, event.recoverable, event.has_content
+            yield statements.ADD_EVENT, (self.id, *about, *_columns(event))
+        for position in self.removed:
+            yield statements.DELETE_EVENT, (self.id, position)
+        yield from self.writes
 
     def copy(self) -> "Row":
-        return replace(self, events={**self.events}, losses=[*self.losses], writes=[*self.writes])
+        """To which events can be added, and from which they can be removed."""
+        row = Row(*_every_field(self))
+        row.events, row.added, row.removed, row.losses = {**row.events}, {**row.added}, [*row.removed], [*row.losses]
+        return row
 
     def is_news(self, publisher: str, event: Event) -> bool:
         """False if this was asked of the event before."""
@@ -85,12 +105,12 @@ class Row(Queue):
         if self.payloads and not event.stored:
             event = self.payloads.seal(event)
         Queue.add(self, event, now)
-        about = event.position, now, event.recoverable, event.has_content
-        self.writes.append((statements.ADD_EVENT, (self.id, *about, *_columns(event))))
+        self.added[event.position] = event
 
     def remove(self, event: Event) -> None:
         Queue.remove(self, event)
-        self.writes.append((statements.DELETE_EVENT, (self.id, event.position)))
+        if not self.added.pop(event.position, None):
+            self.removed.append(event.position)
 
     def keep(self, failure: Failure, now: float) -> None:
         outcome = now, failure.described.category, failure.described.status, failure.described.attempts
@@ -103,7 +123,7 @@ _STATE = [
     each.name for each in fields(Queue) if each.name not in ("callback", "events", "losses", "failures", *_COLUMNS)
 ]
 _STATE += ["signer", "publishers"]
-_state = attrgetter(*_STATE)
+_state, _every_field = attrgetter(*_STATE), attrgetter(*(each.name for each in fields(Row)))
 _USUAL = _state(Row(_UNKNOWN))
 
 

@@ -116,4 +116,4 @@ async def _migrate(may_create: bool, connection: Connection) -> None:
             f"the callback store's schema is version {found!r}, newer than this release's {VERSION!r};"
             " upgrade a2a-callback-guard"
         )
-    await connection.write((), commit=True)
+    await connection.commit()

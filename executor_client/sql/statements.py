@@ -21,15 +21,6 @@ LEFT JOIN {EVENTS} e ON e.queue = c.id
 LEFT JOIN {PAYLOADS} p ON p.id = e.payload AND e.size - e.task_size <= 32768
 WHERE c.task = ANY($1) ORDER BY e.position"""
 
-PUT_CALLBACK = f"""
-INSERT INTO {REGISTRATIONS} (id, task, key_id, ciphertext, registered_at) VALUES ($1, $2, $3, $4, $5)
-ON CONFLICT (id) DO UPDATE SET key_id = $3, ciphertext = $4, registered_at = $5"""
-
-SAVE_QUEUE = f"""
-UPDATE {REGISTRATIONS} SET sender = $2, caller = $3, queue = $4, waiting = $5, size = $6, due_at = $7, waits_for = $8,
-    finished_at = $9, changed_at = $10
-WHERE id = $1"""
-
 DELETE_CALLBACK = f"DELETE FROM {REGISTRATIONS} WHERE id = $1"
 
 # Each caller's longest waiting queues, by turns, so that one caller's backlog leaves room for another's.
@@ -46,6 +37,8 @@ _HURRY = f"""
 UPDATE {REGISTRATIONS} SET due_at = $1, changed_at = $1, waits_for = NULL
 WHERE id IN (SELECT id FROM {REGISTRATIONS} WHERE due_at > $1 AND {{}} FOR UPDATE SKIP LOCKED)"""
 
+AWAITED = f"SELECT DISTINCT waits_for FROM {REGISTRATIONS} WHERE waits_for = ANY($1)"
+
 END_WAITS_FOR = _HURRY.format("waits_for = $2 AND changed_at < $3")
 
 END_WAITS_FROM_THE_FUTURE = _HURRY.format("changed_at > $1 + 1")
@@ -56,26 +49,9 @@ DEPTH = f"SELECT sum(waiting) FROM {REGISTRATIONS} WHERE due_at IS NOT NULL AND 
 
 OLDEST_EVENTS = f"SELECT {_EVENT} FROM {EVENTS} e WHERE queue = $1 ORDER BY position LIMIT $2"
 
-ADD_EVENT = f"""
-INSERT INTO {EVENTS} (queue, position, added_at, recoverable, has_content, kind, is_final, size, payload,
-    task_payload, task_size)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"""
-
-DELETE_EVENT = f"DELETE FROM {EVENTS} WHERE queue = $1 AND position = $2"
-
-ADD_FAILURE = f"""
-INSERT INTO {FAILURES} (queue, position, delivery_id, sequence, failed_at, category, status, attempts, kind, is_final,
-    size, payload, task_payload, task_size)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) ON CONFLICT DO NOTHING"""
-
 FAILURES_OF = f"SELECT * FROM {FAILURES} WHERE queue = $1 ORDER BY failed_at, position, delivery_id"
 
 HAS_FAILURE = f"SELECT 1 FROM {FAILURES} WHERE queue = $1 AND delivery_id = $2"
-
-DELETE_FAILURE = f"DELETE FROM {FAILURES} WHERE queue = $1 AND delivery_id = $2"
-
-ADD_PAYLOAD = f"""
-INSERT INTO {PAYLOADS} (id, key_id, ciphertext, stored_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING"""
 
 READ_PAYLOADS = f"SELECT id, key_id, ciphertext FROM {PAYLOADS} WHERE id = ANY($1)"
 
@@ -85,5 +61,38 @@ IS_UNUSED = " AND ".join(
     for column in ("payload", "task_payload")
 )
 
+RELEASE_PAYLOADS = f"DELETE FROM {PAYLOADS} WHERE id = ANY($1) AND {IS_UNUSED}"
+
+# What a commit writes, each for one row.
+
+SAVE_QUEUE = f"""
+UPDATE {REGISTRATIONS} SET sender = $2, caller = $3, queue = $4, waiting = $5, size = $6, due_at = $7, waits_for = $8,
+    finished_at = $9, changed_at = $10
+WHERE id = $1"""
+
+_ALL = "id, sender, caller, queue, waiting, size, due_at, waits_for, finished_at, changed_at, task, key_id, ciphertext"
+_ALL += ", registered_at"
+
+PUT_CALLBACK = f"""
+INSERT INTO {REGISTRATIONS} ({_ALL}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _ALL.split(", ")[1:])}"""
+
+ADD_PAYLOAD = f"""
+INSERT INTO {PAYLOADS} (id, key_id, ciphertext, stored_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING"""
+
+ADD_EVENT = f"""
+INSERT INTO {EVENTS} (queue, position, added_at, recoverable, has_content, kind, is_final, size, payload,
+    task_payload, task_size)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"""
+
+ADD_FAILURE = f"""
+INSERT INTO {FAILURES} (queue, position, delivery_id, sequence, failed_at, category, status, attempts, kind, is_final,
+    size, payload, task_payload, task_size)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) ON CONFLICT DO NOTHING"""
+
+DELETE_EVENT = f"DELETE FROM {EVENTS} WHERE queue = $1 AND position = $2"
+
+DELETE_FAILURE = f"DELETE FROM {FAILURES} WHERE queue = $1 AND delivery_id = $2"
+
 # A payload goes with the last row that refers to it, so what is added is added first.
-WRITES_IN_ORDER = PUT_CALLBACK, ADD_PAYLOAD, ADD_EVENT, ADD_FAILURE, DELETE_EVENT, SAVE_QUEUE
+WRITES_IN_ORDER = PUT_CALLBACK, SAVE_QUEUE, ADD_PAYLOAD, ADD_EVENT, ADD_FAILURE, DELETE_EVENT, DELETE_FAILURE

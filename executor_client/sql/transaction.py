@@ -14,6 +14,7 @@ import contextvars
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from executor_client.core.limits import MIB
@@ -45,69 +46,65 @@ class Transaction:
         self._database = database
         self.connection = connection
         self.now = 0.0
-        self.rows: defaultdict[bytes, dict[bytes, Row]] = defaultdict(dict)
-        """By their task's digest, and their id."""
+        self.rows: dict[bytes, Row] = {}
+        """Of the task whose change is being made, by their ids."""
+        self._tasks: defaultdict[bytes, dict[bytes, Row]] = defaultdict(dict)
         self.payloads: dict[bytes, Payload] = {}
-        """Those that came with the rows, or were added."""
+        """Those that came with the rows, or are new."""
         self.changed: dict[bytes, Row] = {}
         self.deleted: list[Row] = []
-        self._writes: dict[str, list[Values]] = {statement: [] for statement in statements.WRITES_IN_ORDER}
 
     async def begin(self, batch: Sequence[_Change]) -> None:
         tasks, leasing = {each.task for each in batch}, [name for each in batch for name in each.leasing]
         await self.connection.begin(tasks, seconds_for(0))
         for columns in await self.connection.fetch(statements.OF_TASKS, [*tasks], leasing):
-            if not (row := self.rows[columns["task"]].get(columns["id"])):
-                row = self.rows[columns["task"]][columns["id"]] = Row.read(columns, self._database.keyring)
+            if not (row := self._tasks[columns["task"]].get(columns["id"])):
+                row = self._tasks[columns["task"]][columns["id"]] = Row.read(columns, self._database.keyring)
             if columns["position"]:
                 row.events[columns["position"]] = stub_of(columns, self._database.offset)
             if key_id := columns["payload_key_id"]:
                 self.payloads[columns["payload"]] = Payload(columns["payload"], key_id, columns["payload_ciphertext"])
         self.now = self._database.now()
 
+    def make(self, change: _Change) -> Awaitable[object]:
+        self.rows = self._tasks[change.task]
+        return change.make(self)
+
     def save(self, row: Row) -> None:
-        """After any change to it."""
-        self.rows[row.task][row.id] = self.changed[row.id] = row
-        for statement, values in row.writes:
-            self._writes[statement].append(values)
-        row.writes = []
+        self.rows[row.id] = self.changed[row.id] = row
 
     def add_payloads(self, payloads: Payloads) -> None:
-        for payload in filter(None, payloads.at_hand.values()):
-            self.payloads[payload.id] = payload
-            self._writes[statements.ADD_PAYLOAD].append((*payload, self.now))
+        self.payloads |= {name: payload for name, payload in payloads.at_hand.items() if payload}
 
     async def load(self, row: Row, number: int | None = None) -> None:
         """This many of its oldest events, or all, without their contents."""
         if len(row.events) < (number := min(number or row.waiting, row.waiting)):
-            found = await self.fetch(statements.OLDEST_EVENTS, row.id, number)
-            row.events = {columns["position"]: stub_of(columns, self._database.offset) for columns in found}
-            if len(found) < number:  # someone has deleted rows behind our back, which must not stop the rest
-                row.waiting, row.size = len(found), sum(event.size for event in row.events.values())
-                row.due_at, row.delivery, row.lease = row.due_at if found else None, None, ""
+            found = await self.connection.fetch(statements.OLDEST_EVENTS, row.id, number + len(row.removed))
+            events = {columns["position"]: stub_of(columns, self._database.offset) for columns in found} | row.added
+            for position in row.removed:
+                events.pop(position, None)
+            row.events = dict(islice(events.items(), number))
+            if len(events) < number:  # someone has deleted rows behind our back, which must not stop the rest
+                row.waiting, row.size = len(events), sum(event.size for event in events.values())
+                row.due_at, row.delivery, row.lease = row.due_at if events else None, None, ""
 
     async def delete(self, row: Row) -> None:
         """With its events and its failures."""
         await self.load(row)
         row.clear(Outcome.DELETED, row.expendable())  # an attempt that is under way reports its own
-        self.deleted.append(self.rows[row.task].pop(row.id))
+        self.deleted.append(self.rows.pop(row.id))
         self.changed.pop(row.id, None)
-        await self.fetch(statements.DELETE_CALLBACK, row.id)
-
-    async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
-        """It sees the changes so far, but for those to the queues' own rows."""
-        await self._write()
-        return await self.connection.fetch(statement, *values)
+        await self.connection.fetch(statements.DELETE_CALLBACK, row.id)
 
     async def commit(self) -> None:
-        self._writes[statements.SAVE_QUEUE] = [row.saved(self.now) for row in self.changed.values()]
-        await self._write(commit=True)
-
-    async def _write(self, *, commit: bool = False) -> None:
-        writes = [(statement, rows) for statement, rows in self._writes.items() if rows]
-        self._writes = {statement: [] for statement in self._writes}
-        if writes or commit:
-            await self.connection.write(writes, commit=commit)
+        writes: dict[str, list[Values]] = {statement: [] for statement in statements.WRITES_IN_ORDER}
+        for row in self.changed.values():
+            for statement, values in row.changes(self.now):
+                writes[statement].append(values)
+        added = (event.stored for row in self.changed.values() for event in row.added.values() if event.stored)
+        in_use = self.payloads.keys() & (name for stored in added for name in (stored.body, stored.task))
+        writes[statements.ADD_PAYLOAD] = [(*self.payloads[name], self.now) for name in in_use]
+        await self.connection.commit([(statement, rows) for statement, rows in writes.items() if rows])
 
 
 class Batcher:
@@ -122,7 +119,7 @@ class Batcher:
     async def __call__(
         self, task: bytes, make: Callable[[Transaction], Awaitable[T]], size: int = 0, leasing: Sequence[bytes] = ()
     ) -> T:
-        """`make` touches only this task's rows, and raises nothing. `leasing` names those whose events it needs."""
+        """`make` raises nothing. `leasing` names the rows whose events it needs."""
         result: asyncio.Future[T | Outage] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Change(task, make, size, leasing, result))
         if self._runner is None or self._runner.done():
@@ -169,7 +166,7 @@ class Batcher:
     async def _make_all(self, batch: Sequence[_Change], connection: Connection) -> tuple[Transaction, list[object]]:
         transaction = Transaction(self._database, connection)
         await transaction.begin(batch)
-        results = [await change.make(transaction) for change in batch]
+        results = [await transaction.make(change) for change in batch]
         await transaction.commit()
         return transaction, results
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,14 @@ from executor_client.delivery.backlog import heaviest_first
 from executor_client.sql.database import Database
 from executor_client.sql.errors import Unreadable
 from executor_client.sql.payloads import ROW_BYTES
-from executor_client.sql.statements import DELETE_FAILURE, FAILURES, IS_UNUSED, PAYLOADS, REGISTRATIONS
+from executor_client.sql.statements import FAILURES, IS_UNUSED, PAYLOADS, REGISTRATIONS
 from executor_client.sql.transaction import BATCH, Batcher, Transaction
 
 _UPLOAD_SECONDS = 3600  # for which a large payload may wait for the event that refers to it
 
-_OLD_FAILURES = f"SELECT queue, delivery_id FROM {FAILURES} WHERE failed_at < $1 LIMIT {BATCH}"
-_ALL_FAILURES = f"""SELECT f.queue, f.delivery_id, f.payload, f.size, c.caller
+_OLD_FAILURES = f"SELECT delivery_id FROM {FAILURES} WHERE failed_at < $1 LIMIT {BATCH}"
+_DELETE_FAILURES = f"DELETE FROM {FAILURES} WHERE delivery_id = ANY($1)"
+_ALL_FAILURES = f"""SELECT f.delivery_id, f.payload, f.size, c.caller
 FROM {FAILURES} f JOIN {REGISTRATIONS} c ON c.id = f.queue ORDER BY f.failed_at, f.position"""
 _FAILURE_BYTES = f"SELECT sum(size) FROM {FAILURES}"
 _CALLER_BYTES = f"SELECT caller, sum(size) FROM {REGISTRATIONS} WHERE due_at IS NOT NULL GROUP BY caller"
@@ -37,7 +38,7 @@ async def prune_finished(database: Database, seconds: float) -> None:
 
 async def expire(database: Database, change: Batcher, seconds: float) -> int:
     async def delete(columns: Any, transaction: Transaction) -> bool:
-        row = transaction.rows[columns["task"]].get(columns["id"])
+        row = transaction.rows.get(columns["id"])
         if not row or row.registered_at >= before:  # another replica, or its owner, was quicker
             return False
         await transaction.delete(row)
@@ -51,20 +52,15 @@ async def expire(database: Database, change: Batcher, seconds: float) -> int:
 
 async def prune_failures(database: Database, seconds: float, most_bytes: int) -> None:
     """The old ones go, and then the oldest of the heaviest caller."""
-
-    async def remove(failures: Sequence[Any]) -> None:
-        for first in range(0, len(failures), BATCH):
-            await database.write(DELETE_FAILURE, [tuple(each)[:2] for each in failures[first : first + BATCH]])
-
     while old := await database.fetch(_OLD_FAILURES, database.now() - seconds):
-        await remove(old)
+        await database.fetch(_DELETE_FAILURES, [failure["delivery_id"] for failure in old])
     if ((await database.fetch(_FAILURE_BYTES))[0][0] or 0) > most_bytes:
-        await remove([*_failures_over(await database.fetch(_ALL_FAILURES), most_bytes)])
+        await database.fetch_each(_DELETE_FAILURES, _failures_over(await database.fetch(_ALL_FAILURES), most_bytes))
     await database.fetch(_UNUSED_PAYLOADS, database.now() - _UPLOAD_SECONDS)
 
 
-def _failures_over(failures: Sequence[Any], most_bytes: int) -> Iterator[Any]:
-    """The failures of one event share its payloads, so they count once and go together."""
+def _failures_over(failures: Sequence[Any], most_bytes: int) -> list[str]:
+    """Their ids. The failures of one event share its payloads, so they count once and go together."""
     by_event = defaultdict(list)
     for failure in failures:
         by_event[failure["payload"]].append(failure)
@@ -72,14 +68,14 @@ def _failures_over(failures: Sequence[Any], most_bytes: int) -> Iterator[Any]:
     for same in by_event.values():
         by_caller[same[0]["caller"]].append((same[0]["size"] + ROW_BYTES * (len(same) - 1), same))
     excess = sum(size for own in by_caller.values() for size, _ in own) - most_bytes
-    return (failure for same in heaviest_first(by_caller.items(), excess) for failure in same)
+    return [failure["delivery_id"] for same in heaviest_first(by_caller.items(), excess) for failure in same]
 
 
 async def shed(database: Database, change: Batcher, most_bytes: int, most_each: int) -> None:
     """Bring the waiting events within the bound for all callers, and within that for each."""
 
     async def shrink(columns: Any, size: int, transaction: Transaction) -> None:
-        if row := transaction.rows[columns["task"]].get(columns["id"]):
+        if row := transaction.rows.get(columns["id"]):
             await transaction.load(row)
             for event in row.expendable():
                 if row.size > columns["size"] - size:

@@ -102,10 +102,10 @@ def parse_url(text: str) -> CallbackUrl:
         raise CallbackRejected(Category.PORT, "the URL must use port 443")
 
     target = _NO_URI_HOLDS.sub(lambda found: quote(found[0]), "/" + url["target"].removeprefix("/"))
-    if address := _literal(authority):
-        return CallbackUrl(str(address), address, target)
     if name := canonical_name(authority["host"] or ""):
         return CallbackUrl(name, None, target)
+    if address := _literal(authority):
+        return CallbackUrl(str(address), address, target)
     raise CallbackRejected(Category.MALFORMED_URL, "the host is neither a DNS name nor a plainly written address")
 
 

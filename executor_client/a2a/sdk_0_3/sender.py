@@ -21,8 +21,8 @@ from executor_client.a2a.whole_tasks import request_for
 from executor_client.core.callbacks import Callback
 from executor_client.core.outcome import Outcome
 from executor_client.delivery.composer import SDK_0_3, Composer, Request, unsent
+from executor_client.delivery.delivery import Receiver
 from executor_client.delivery.events import Event, Kind, new_event_id
-from executor_client.delivery.queue import Receiver
 
 _ENDS = (TaskState.completed, TaskState.canceled, TaskState.failed, TaskState.rejected)
 _INTERRUPTIONS = (TaskState.input_required, TaskState.auth_required)

@@ -19,8 +19,8 @@ from executor_client.core.callbacks import Callback
 from executor_client.core.headers import Headers
 from executor_client.core.outcome import Outcome
 from executor_client.delivery.composer import SDK_1, Composer, Post, Request, unsent
+from executor_client.delivery.delivery import Receiver
 from executor_client.delivery.events import Event
-from executor_client.delivery.queue import Receiver
 
 
 @dataclass(repr=False, eq=False)

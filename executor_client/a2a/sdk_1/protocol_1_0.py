@@ -23,8 +23,8 @@ from executor_client.a2a.sdk_1.folding import Thawed, applied, fold, foldable, r
 from executor_client.core.limits import KIB
 from executor_client.core.outcome import Outcome
 from executor_client.delivery.composer import Request, unsent
+from executor_client.delivery.delivery import Contents, Receiver
 from executor_client.delivery.events import Event, Kind
-from executor_client.delivery.queue import Contents, Receiver
 
 _CATCH_UP_BYTES = 1000 * KIB  # under the 1 MiB that many proxies accept
 _PIECES = 8  # of a large task, if the receiver takes them, since the whole task is read for each

@@ -55,13 +55,12 @@ class HttpConnection:
 
     def may_be_reused(self) -> bool:
         """Right after an exchange: whether the connection is worth keeping."""
-        is_busy = self._stream.get_extra_info("is_readable") or self._stream.get_extra_info("is_sending")
-        return not is_busy and self._skip_body()
+        return self._stream.is_idle() and self._skip_body()
 
     async def prepare_for_reuse(self) -> bool:
         """Whether the last response has ended and nothing has followed it. It does not wait."""
-        while self._stream.get_extra_info("is_readable"):
-            if not (data := await self._stream.read(MAX_RESPONSE_BYTES)):
+        while not self._stream.is_idle():
+            if not (data := await self._stream.read()):
                 return False
             self._h11.receive_data(data)
         if not self._skip_body() or self._h11.their_state is not h11.DONE:
@@ -69,11 +68,11 @@ class HttpConnection:
         self._h11.start_next_cycle()
         return True
 
-    async def aclose(self) -> None:
-        await self._stream.aclose()
+    def close(self) -> None:
+        self._stream.close()
 
     async def _reply(self) -> Reply:
-        if not (head := await self._stream.read(MAX_RESPONSE_BYTES)):
+        if not (head := await self._stream.read()):
             raise NoResponse
         self._h11.receive_data(head)
         with suppress(h11.RemoteProtocolError):
@@ -81,7 +80,7 @@ class HttpConnection:
                 if isinstance(event, h11.InformationalResponse):
                     head = self._h11.trailing_data[0]
                 elif event is h11.NEED_DATA:
-                    self._h11.receive_data(data := await self._stream.read(MAX_RESPONSE_BYTES))
+                    self._h11.receive_data(data := await self._stream.read())
                     head += data
                 else:
                     raise BadResponse

@@ -41,17 +41,17 @@ class Pool:
             self._idle.remove(connection)
             if not connection.has_expired() and await connection.http.prepare_for_reuse():
                 return connection
-            await connection.http.aclose()
+            connection.http.close()
         return None
 
-    async def give_back(self, connection: Connection) -> None:
+    def give_back(self, connection: Connection) -> None:
         connection.last_used = time.monotonic()
         if not connection.http.may_be_reused():
-            await connection.http.aclose()
+            connection.http.close()
             return
         self._idle.append(connection)
         if len(self._idle) > self._size:
-            await self._idle.pop(0).http.aclose()
+            self._idle.pop(0).http.close()
         if self._sweeper is None or self._sweeper.done():
             self._sweeper = asyncio.create_task(self._sweep(), context=contextvars.Context())
 
@@ -60,11 +60,11 @@ class Pool:
             self._sweeper.cancel()
             await asyncio.wait([self._sweeper])
         while self._idle:
-            await self._idle.pop().http.aclose()
+            self._idle.pop().http.close()
 
     async def _sweep(self) -> None:
         while self._idle:
             await asyncio.sleep(IDLE_SECONDS)
             for connection in [connection for connection in self._idle if connection.has_expired()]:
                 self._idle.remove(connection)
-                await connection.http.aclose()
+                connection.http.close()

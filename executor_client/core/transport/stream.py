@@ -36,13 +36,13 @@ class ByteStream(Protocol):
     async def write(self, buffer: bytes) -> None:
         """Start sending this, once all that was written before has left. ConnectionError if that never will."""
 
-    async def read(self, max_bytes: int) -> bytes:
+    async def read(self) -> bytes:
         """Empty if no more will come."""
 
-    async def aclose(self) -> None: ...
+    def close(self) -> None: ...
 
-    def get_extra_info(self, info: str) -> bool:
-        """For "is_readable", whether `read` would return at once. For "is_sending", whether `write` would wait."""
+    def is_idle(self) -> bool:
+        """Whether all that was written has left, and `read` would wait."""
 
 
 class Stream(asyncio.Protocol):
@@ -90,18 +90,15 @@ class Stream(asyncio.Protocol):
             self._outgoing, self._all_sent, self._allowance = memoryview(buffer), False, MAX_RESPONSE_BYTES
             self._send()
 
-    async def read(self, max_bytes: int) -> bytes:
+    async def read(self) -> bytes:
         while not self._is_readable():
             self._arrived.clear()
             await self._arrived.wait()
-        data, self._incoming = self._incoming[:max_bytes], self._incoming[max_bytes:]
+        data, self._incoming = self._incoming, b""
         return data
 
-    async def aclose(self) -> None:
-        self.close()
-
-    def get_extra_info(self, info: str) -> bool:
-        return self._is_readable() if info == "is_readable" else not self._has_sent_all()
+    def is_idle(self) -> bool:
+        return not self._is_readable() and self._has_sent_all()
 
     def _is_readable(self) -> bool:
         return bool(self._incoming) or self._overrun or self._closed

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from executor_client.delivery.queue import Contents, Delivery, Receiver
+from executor_client.delivery.delivery import Contents, Delivery, Receiver
 from executor_client.sql import SqlStore, StoreMisconfigured
 from executor_client.sql.rows import Row
 from executor_client.sql.sealing import Keyring, row_ids
@@ -93,7 +93,7 @@ def test_a_queue_as_it_is_stored_today_opens_whole():
     """Never change this text: renaming or moving a field would keep stored queues from opening."""
     stored = (
         '{"last_position":9,"sequence":4,"lease":"ab","receiver":[6,9,3,false,100],'
-        '"delivery":["id",4,[8,9],[6,9,3,false,100],true,2,true,[[8,9],true,3],true],'
+        '"delivery":["id",4,[8,9],[6,9,3,false,100],true,2,"interrupted",[[8,9],true,3],true],'
         '"urgent_through":9,"end_position":9,"delivered_through":5,"wants_task":true,"was_updated":true,'
         '"is_stuck":true,"is_gone":true,"has_ended":true,"has_heard_end":true,"lingers":true,'
         '"signer":"cd","publishers":{"ef":1}}'
@@ -103,6 +103,7 @@ def test_a_queue_as_it_is_stored_today_opens_whole():
     receiver = Receiver(gap=6, pieces_of=9, pieces_sent=3, takes_snapshots=False, body_bytes=100)
     contents = Contents(positions=(8, 9), is_snapshot=True, piece=3)
     assert row.delivery == Delivery(
-        "id", 4, [8, 9], receiver, True, attempts=2, was_interrupted=True, contents=contents, is_restated=True
+        "id", 4, [8, 9], receiver, True, attempts=2, state="interrupted", contents=contents, is_restated=True
     )
-    assert json.loads(row.saved(0)[3]).items() >= json.loads(stored).items()
+    [(_, saved)] = row.changes(0)
+    assert json.loads(saved[3]).items() >= json.loads(stored).items()
