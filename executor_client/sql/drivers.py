@@ -119,9 +119,10 @@ class _Postgresql:
         return bool(await self.fetch("SELECT 1 FROM pg_class WHERE relname = $1 AND pg_table_is_visible(oid)", name))
 
     def after_delete(self, table: str, statements: str) -> Sequence[str]:
-        function = f"{table}_deleted() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN {statements} RETURN NULL; END$$"
-        trigger = f"{table}_deleted AFTER DELETE ON {table} FOR EACH ROW EXECUTE FUNCTION {table}_deleted()"
-        return f"CREATE OR REPLACE FUNCTION {function}", f"CREATE TRIGGER {trigger}"
+        body = re.sub(r"OLD\.(\w+)", r"ANY(ARRAY(SELECT \1 FROM gone))", statements)  # for all the rows at once
+        function = f"{table}_deleted() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN {body} RETURN NULL; END$$"
+        trigger = f"AFTER DELETE ON {table} REFERENCING OLD TABLE AS gone EXECUTE FUNCTION {table}_deleted()"
+        return f"CREATE OR REPLACE FUNCTION {function}", f"CREATE TRIGGER {table}_deleted {trigger}"
 
     async def clock(self) -> float:
         return float(await self._connection.fetchval("SELECT extract(epoch FROM clock_timestamp())"))
@@ -138,7 +139,11 @@ def _as_one(*statements: tuple[str, tuple[str, ...]]) -> str:
         arrays = ", ".join(f"${next(numbers)}::{name}[]" for name in types)
         rows = f"unnest({arrays}) AS given({', '.join(f'v{number + 1}' for number in range(len(types)))})"
         part = re.sub(r"VALUES \((.*?)\)", rf"SELECT \1 FROM {rows}", statement.replace("$", "v"))
-        parts.append(part.replace("WHERE", f"{'USING' if part.startswith('DELETE') else 'FROM'} {rows} WHERE"))
+        if "WHERE" in part:
+            change, condition = part.split("WHERE")
+            condition = re.sub(r"= (v\d+)", r"= ANY(ARRAY[\1])", condition)  # `statements` says why
+            part = f"{change} {'USING' if change.startswith('DELETE') else 'FROM'} {rows} WHERE {condition}"
+        parts.append(part)
     return f"WITH {', '.join(f'part{number} AS ({part})' for number, part in enumerate(parts))} SELECT"
 
 
@@ -226,4 +231,5 @@ def _for_sqlite(statement: str, lengths: tuple[int | None, ...]) -> str:
         length = lengths[index]
         return f"?{first}" if length is None else f"IN ({', '.join(f'?{first + n}' for n in range(length))})"
 
-    return re.sub(r"= ANY\(\$(\d+)\)|\$(\d+)", marks, statement.replace(" FOR UPDATE SKIP LOCKED", ""))
+    statement = re.sub(r"ANY\(ARRAY\[(.*?)\]\)", r"\1", statement.replace(" FOR UPDATE SKIP LOCKED", ""))
+    return re.sub(r"= ANY\(\$(\d+)\)|\$(\d+)", marks, statement)

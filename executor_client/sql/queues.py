@@ -233,6 +233,8 @@ class SqlQueues(Store):
                 "this process delivers events that were stored under another signer; if different agents share this "
                 "database, give each a name with SqlStore(..., agent=...)"
             )
+        if not missing:
+            transaction.leases.add(lease_id)
         return lease, missing
 
     async def settle(self, lease: Lease, settlement: Settlement) -> None:
@@ -245,6 +247,7 @@ class SqlQueues(Store):
 
         key = lease.callback.key
         self._successes |= dict.fromkeys(settlement.reached, lease.since)  # for the next poll
+        self._change.on_attempt_over(lease.id)
         await self._change(task_digest(key.task_id), settle)
         self._leases.pop(lease.id, None)
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any
 
-from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
 from executor_client.core.callbacks import Callback, Key
-from executor_client.delivery.delivery import Delivery, Receiver
+from executor_client.delivery.delivery import Contents, Delivery, DeliveryState, Receiver
 from executor_client.delivery.events import Event, Kind, Stored
 from executor_client.delivery.queue import Failure, Queue, State
 from executor_client.sql import statements
@@ -24,7 +23,6 @@ from executor_client.sql.sealing import Keyring, Sealed
 
 _PUBLISHERS_REMEMBERED = 8
 _UNKNOWN = Callback(Key("", ""), "")
-_read_delivery = TypeAdapter(Delivery).validate_python
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -59,7 +57,7 @@ class Row(Queue):
     def read(cls, columns: Any, keyring: Keyring) -> "Row":
         state = from_json(columns["queue"]) | {name: columns[name] for name in _COLUMNS}
         row = cls(_UNKNOWN, due_at_as_read=columns["due_at"], **state)
-        row.receiver, row.delivery = Receiver(*row.receiver), row.delivery and _read_delivery(row.delivery)
+        row.receiver, row.delivery = Receiver(*row.receiver), row.delivery and _delivery(*row.delivery)
         try:
             sealed = Sealed(row.id, row.task, columns["key_id"], columns["ciphertext"])
             row.callback = keyring.open(sealed, finished=row.finished_at is not None)
@@ -125,6 +123,12 @@ _STATE = [
 _STATE += ["signer", "publishers"]
 _state, _every_field = attrgetter(*_STATE), attrgetter(*(each.name for each in fields(Row)))
 _USUAL = _state(Row(_UNKNOWN))
+
+
+def _delivery(*stored: Any) -> Delivery:
+    name, sequence, positions, receiver, catching_up, attempts, state, said, *rest = stored
+    how, contents = (Receiver(*receiver), catching_up, attempts), said and Contents(tuple(said[0]), *said[1:])
+    return Delivery(name, sequence, positions, *how, DeliveryState(state), contents, *rest)
 
 
 def stub_of(columns: Any, offset: float) -> Event:

@@ -79,7 +79,7 @@ _TABLES = (
     ),
 )
 
-_RELEASE = f"DELETE FROM {PAYLOADS} WHERE id IN (OLD.payload, OLD.task_payload) AND {IS_UNUSED};"
+_RELEASE = f"DELETE FROM {PAYLOADS} WHERE (id = OLD.payload OR id = OLD.task_payload) AND {IS_UNUSED};"
 _AFTER_DELETE = {
     REGISTRATIONS: f"DELETE FROM {EVENTS} WHERE queue = OLD.id; DELETE FROM {FAILURES} WHERE queue = OLD.id;",
     EVENTS: _RELEASE,

@@ -1,4 +1,8 @@
-"""The statements of the callbacks and their queues, for both databases. `upkeep` and `failures` have their own."""
+"""The statements of the callbacks and their queues, for both databases. `upkeep` and `failures` have their own.
+
+The tables swing between empty and large. For tables that it last saw empty, PostgreSQL plans a join by `=` as a walk
+through all of them. `= ANY(ARRAY[x])` and a subquery for one value leave it no way but to look each row up.
+"""
 
 REGISTRATIONS = "callback_guard_registrations"
 EVENTS = "callback_guard_events"
@@ -16,9 +20,9 @@ WITH_IDS = f"SELECT * FROM {REGISTRATIONS} WHERE id = ANY($1)"
 OF_TASKS = f"""
 SELECT c.*, {_EVENT}, p.key_id AS payload_key_id, p.ciphertext AS payload_ciphertext
 FROM {REGISTRATIONS} c
-LEFT JOIN {EVENTS} e ON e.queue = c.id
+LEFT JOIN {EVENTS} e ON e.queue = ANY(ARRAY[c.id])
     AND e.position <= CASE WHEN c.id = ANY($2) THEN (SELECT min(position) + 1 FROM {EVENTS} WHERE queue = c.id) END
-LEFT JOIN {PAYLOADS} p ON p.id = e.payload AND e.size - e.task_size <= 32768
+LEFT JOIN {PAYLOADS} p ON p.id = ANY(ARRAY[e.payload]) AND e.size - e.task_size <= 32768
 WHERE c.task = ANY($1) ORDER BY e.position"""
 
 DELETE_CALLBACK = f"DELETE FROM {REGISTRATIONS} WHERE id = $1"
@@ -56,7 +60,7 @@ HAS_FAILURE = f"SELECT 1 FROM {FAILURES} WHERE queue = $1 AND delivery_id = $2"
 READ_PAYLOADS = f"SELECT id, key_id, ciphertext FROM {PAYLOADS} WHERE id = ANY($1)"
 
 IS_UNUSED = " AND ".join(
-    f"NOT EXISTS (SELECT 1 FROM {table} WHERE {column} = {PAYLOADS}.id)"
+    f"(SELECT 1 FROM {table} WHERE {column} = {PAYLOADS}.id LIMIT 1) IS NULL"
     for table in (EVENTS, FAILURES)
     for column in ("payload", "task_payload")
 )

@@ -1,7 +1,7 @@
 """Changes to some tasks' callbacks: lock the tasks, read their rows, change them as plain values, and write them back.
 
-Many changes share one transaction, and so one commit. It starts once no more are coming in. Those that come while it
-runs share the next one, so batches grow with the load, and a quiet store adds next to no delay.
+Many changes share one transaction, and so one commit. Those that come while it runs share the next one, which also
+waits a moment for the attempts that this one has begun. So batches grow with the load.
 
 Invariants: a position is given out under its task's lock, so a queue's order is the order of the commits, whichever
 replicas made them. Nothing that is read here outlives its transaction. Changes are made in the order in which they
@@ -29,7 +29,7 @@ from executor_client.sql.rows import Row, stub_of
 T = TypeVar("T")
 
 BATCH = 250
-_GATHER_TURNS, _GATHER_SECONDS = 8, 0.003
+_GATHER_SECONDS = 0.003
 _BATCH_BYTES = 4 * MIB
 
 
@@ -53,6 +53,8 @@ class Transaction:
         """Those that came with the rows, or are new."""
         self.changed: dict[bytes, Row] = {}
         self.deleted: list[Row] = []
+        self.leases: set[str] = set()
+        """Those whose attempts start with the commit."""
 
     async def begin(self, batch: Sequence[_Change]) -> None:
         tasks, leasing = {each.task for each in batch}, [name for each in batch for name in each.leasing]
@@ -115,6 +117,8 @@ class Batcher:
         self._on_saved = on_saved
         self._waiting: deque[_Change] = deque()
         self._runner: asyncio.Task[None] | None = None
+        self._attempts: set[str] = set()
+        self._gathered = asyncio.Event()
 
     async def __call__(
         self, task: bytes, make: Callable[[Transaction], Awaitable[T]], size: int = 0, leasing: Sequence[bytes] = ()
@@ -128,6 +132,11 @@ class Batcher:
             raise made
         return made
 
+    def on_attempt_over(self, lease: str) -> None:
+        self._attempts.discard(lease)
+        if not self._attempts:
+            self._gathered.set()
+
     async def aclose(self) -> None:
         if self._runner and self._runner.cancel():
             await asyncio.wait([self._runner])
@@ -137,17 +146,17 @@ class Batcher:
         cause = "the store was closed"
         try:
             while self._waiting:
-                await self._gather()
-                batch, size = [], 0
+                size = 0
                 while self._waiting and len(batch) < BATCH and size < _BATCH_BYTES:
                     batch.append(self._waiting.popleft())
                     size += batch[-1].size
                 transaction, results = await self._database.run(partial(self._make_all, batch), seconds_for(size))
                 for change, result in zip(batch, results, strict=True):
                     _resolve(change, result)
-                batch = []
                 for row in (*transaction.deleted, *transaction.changed.values()):
                     self._on_saved(row, self._database.now())
+                batch = []
+                await self._gather(transaction.leases)
         except Outage as outage:
             cause = outage.cause
         finally:
@@ -155,13 +164,12 @@ class Batcher:
                 _resolve(change, Outage(cause))
             self._waiting.clear()
 
-    async def _gather(self) -> None:
-        """Those that one commit or one poll of the sockets has woken come a few turns of the loop apart."""
-        clock, seen, quiet_turns = asyncio.get_running_loop().time, 0, 0
-        until = clock() + _GATHER_SECONDS
-        while quiet_turns < _GATHER_TURNS and len(self._waiting) < BATCH and clock() < until:
-            quiet_turns, seen = quiet_turns + 1 if seen == len(self._waiting) else 0, len(self._waiting)
-            await asyncio.sleep(0)
+    async def _gather(self, leases: set[str]) -> None:
+        if leases:
+            self._attempts, self._gathered = leases, asyncio.Event()
+            timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._gathered.set)
+            await self._gathered.wait()
+            timer.cancel()
 
     async def _make_all(self, batch: Sequence[_Change], connection: Connection) -> tuple[Transaction, list[object]]:
         transaction = Transaction(self._database, connection)

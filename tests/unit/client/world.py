@@ -104,7 +104,7 @@ def losing_answers(replica, is_lost):
             raise Outage("the answer was lost")
         return result
 
-    changing.aclose = change.aclose
+    changing.aclose, changing.on_attempt_over = change.aclose, change.on_attempt_over
     replica.store._change = changing
 
 
