@@ -32,7 +32,7 @@ def callback_headers(callback: Callback) -> Headers:
     for name, value in (("token", callback.token), ("scheme", callback.scheme), ("credentials", callback.credentials)):
         if len(value) > MAX_HEADER_LENGTH:
             raise CallbackRejected(Outcome.INVALID_HEADER, f"the {name} must not exceed {MAX_HEADER_LENGTH} characters")
-        if not _VALUE.fullmatch(value):
+        if value and not _VALUE.fullmatch(value):
             reason = f"the {name} must be printable ASCII, with no line break and no space at either end"
             raise CallbackRejected(Outcome.INVALID_HEADER, reason)
     if callback.credentials and not callback.scheme:

@@ -75,7 +75,7 @@ class Slots:
 
     def grant(self) -> Iterator[Claim]:
         """The claims that get a slot now. Each must be released."""
-        while len(self._holders) < self._size and (claim := self._next()):
+        while self.waiting and len(self._holders) < self._size and (claim := self._next()):
             self._leave_line(claim)
             if (risk := self._risk(claim)) > claim.risk:  # its host has turned out slow meanwhile
                 claim.turn = next(self._turns) + len(self.claims)

@@ -109,7 +109,7 @@ class Store(CallbackStore):
     # For the worker
 
     async def next_due(self, *, wait: bool = True) -> Mapping[Key, Due | None]:
-        """The queues that have changed. None stands for one that is empty, leased or gone."""
+        """The queues that have changed. None stands for one that is empty or gone."""
         if wait:
             await self._has_due.wait()
         due, self._due = self._due, {}
@@ -188,12 +188,14 @@ class Store(CallbackStore):
 
     def _announce(self, queue: Queue, now: float) -> None:
         """Once a change to it has taken effect."""
-        report_losses(queue, self._client.report)
-        if self._client is not self._nobody:
-            seconds = _seconds_until_due(queue, now)
-            due = Due(queue.callback.url, queue.urgent_through > 0, queue.delivery is not None, seconds or 0)
-            self._due[queue.callback.key] = None if seconds is None else due
-            self._has_due.set()
+        if queue.losses:
+            report_losses(queue, self._client.report)
+        if self._client is self._nobody or (state := queue.state(now)) is State.LEASED:
+            return
+        seconds = queue.due_at - now if queue.due_at and state is State.WAITING else 0
+        due = Due(queue.callback.url, queue.urgent_through > 0, queue.delivery is not None, seconds)
+        self._due[queue.callback.key] = due if queue.waiting else None
+        self._has_due.set()
 
 
 def report_losses(queue: Queue, report: Reporter) -> int:
@@ -217,23 +219,17 @@ def _rendered(event: Event, version: str) -> bytes | None:
     return None
 
 
-def _seconds_until_due(queue: Queue, now: float) -> float | None:
-    if queue.due_at is None or (state := queue.state(now)) is State.LEASED:
-        return None
-    return 0 if state is State.DUE else queue.due_at - now
-
-
 def status_of(queue: Queue, now: float, failures: Sequence[FailedDelivery]) -> CallbackStatus:
-    key, delivery, seconds = queue.callback.key, queue.delivery, _seconds_until_due(queue, now)
+    key, delivery, state = queue.callback.key, queue.delivery, queue.state(now)
     return CallbackStatus(
         key.task_id,
         key.config_id,
-        queue.state(now).name.lower(),
+        state.name.lower(),
         queue.has_heard_end,
         queue.waiting,
         delivery.id if delivery else None,
         delivery.attempts if delivery else 0,
-        None if seconds is None else time_in(seconds),
+        time_in(max(0, (queue.due_at or 0) - now)) if state in (State.DUE, State.WAITING) else None,
         tuple(failures),
     )
 

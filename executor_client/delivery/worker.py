@@ -108,7 +108,7 @@ class Worker:
                 advice = "if your receivers are healthy, pass a higher limits=Limits(concurrency=...)"
                 logger.warning("deliveries wait for one of the %d slots; %s", self._limits.concurrency, advice)
             self._spawn(self._turn(claim))
-        if not self._check and self._slots.starving():
+        if self._slots.waiting and not self._check and self._slots.starving():
             self._check = self._loop.call_later(_CHECK_SECONDS, self._take_back, context=_no_context())
         if self._is_idle():
             self._idle.set()

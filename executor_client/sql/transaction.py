@@ -29,7 +29,7 @@ from executor_client.sql.rows import Row, stub_of
 T = TypeVar("T")
 
 BATCH = 250
-_GATHER_SECONDS = 0.003
+_ATTEMPT_SECONDS, _GATHER_SECONDS = 0.001, 0.03  # for each attempt, and at most
 _BATCH_BYTES = 4 * MIB
 
 
@@ -167,7 +167,8 @@ class Batcher:
     async def _gather(self, leases: set[str]) -> None:
         if leases:
             self._attempts, self._gathered = leases, asyncio.Event()
-            timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._gathered.set)
+            seconds = min(_ATTEMPT_SECONDS * len(leases), _GATHER_SECONDS)
+            timer = asyncio.get_running_loop().call_later(seconds, self._gathered.set)
             await self._gathered.wait()
             timer.cancel()
 

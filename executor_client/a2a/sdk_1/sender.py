@@ -11,7 +11,6 @@ Invariant: the task that goes with a recoverable event holds that event and no l
 import asyncio
 import contextvars
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any
 
 from a2a.plugins import PluginManager
@@ -26,7 +25,7 @@ from executor_client.a2a.sdk_1.bodies import freeze, serialized, status_of
 from executor_client.a2a.tracker import Record, State, Tracker
 from executor_client.a2a.wrapping import Method
 from executor_client.core.report import log_bug
-from executor_client.delivery.events import Event, Publication
+from executor_client.delivery.events import NO_PUBLICATION, Event, Publication
 
 _PUSH_SECONDS = 0.5  # for the SDK to push what it has saved; its own event says more than ours
 _READ_SECONDS = 5
@@ -46,6 +45,22 @@ class _Record(Record):
     told_artifacts: int | None = None
     told_status: int | None = None
     """A hash of the end, or of an interruption that we announced."""
+
+
+@dataclass(slots=True, repr=False)
+class _Snapshot:
+    """Serializes the task when the first callback needs it, so that all share one copy."""
+
+    record: _Record
+    task: Task
+    whole: bytes | None = None
+
+    def __call__(self) -> bytes:
+        if self.whole is None and self.record.is_sound:  # reading it back would double the cost of protocol 0.3
+            self.whole = bytes(self.task.SerializeToString())
+        elif self.whole is None:
+            self.whole, self.record.is_sound = serialized(self.task)
+        return self.whole
 
 
 class Sender(Tracker[_Record], PushNotificationSender):
@@ -77,7 +92,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
             await self._read(record)
         if is_watched and self._plugins.has_push_hooks:
             record.variables = contextvars.copy_context()
-        published = self._publish(record, event, Publication(), was_saved=was_saved)
+        published = self._publish(record, event, NO_PUBLICATION, was_saved=was_saved)
         if record.state is State.ENDED:
             record.told_status = _status_hash(event)
         if published:
@@ -122,12 +137,11 @@ class Sender(Tracker[_Record], PushNotificationSender):
             was_saved = was_saved and (task is None or _holds(task, message))
             event = self._freeze(record, message, recoverable=was_saved)
             if task is not None and not isinstance(message, Task):
-                publication = publication._replace(follows_content=_had_content(task, message))
                 if was_saved and event.must_deliver:
                     whole = serialized(task)[0]
                     event = event._replace(task=whole, size=event.size + len(whole))
-                else:
-                    publication = publication._replace(get_task=cache(partial(_serialized, record, task)))
+                get_task = None if event.task else _Snapshot(record, task)
+                publication = publication._replace(follows_content=_had_content(task, message), get_task=get_task)
             self.engine.publish(record.id, event._replace(publication=publication))
         self._note_told(record, message)
         return event
@@ -166,14 +180,6 @@ class Sender(Tracker[_Record], PushNotificationSender):
         if stored and record.task is None:
             record.task = stored.task
             self._enter(record, record.state or State.TOLD, _PUSH_SECONDS)
-
-
-def _serialized(record: _Record, task: Task) -> bytes:
-    """Protocol 0.3 needs this for each event, and reading it back would double the cost."""
-    if record.is_sound:
-        return bytes(task.SerializeToString())
-    whole, record.is_sound = serialized(task)
-    return whole
 
 
 def _holds(task: Task, message: PushNotificationEvent) -> bool:
