@@ -1,5 +1,6 @@
 """The client beside the released version. Each version has a process, and they take turns."""
 
+import inspect
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +12,7 @@ from statistics import median, quantiles
 from benchmarks import contenders, isolation, outbox, scale, workloads
 from benchmarks.stage import perform
 from benchmarks.throughput import MANY_HOSTS, ONE_HOST, WAVE, burst
+from executor_client import CallbackClient
 from tests.lab import release
 from tests.lab.postgres import running_postgres
 
@@ -27,6 +29,8 @@ class Versions(ExitStack):
         (folder / "executor_client").symlink_to(release.source() / "executor_client")
         self._preambles = f"import sys; sys.path.insert(0, {str(folder)!r})", ""
         self._processes = [self.enter_context(self._process(each)) for each in self._preambles]
+        released, ours = (each.submit(inspect.getfile, CallbackClient).result() for each in self._processes)
+        assert released != ours, "the client was imported before the release could take its place"
 
     def run(self, version, function, *arguments):
         return self._processes[version].submit(perform, function, *arguments).result()

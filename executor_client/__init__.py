@@ -6,7 +6,7 @@ from executor_client.core.limits import Limits
 from executor_client.core.outcome import Outcome
 from executor_client.core.registry import Caller
 from executor_client.core.report import Report
-from executor_client.delivery.store import CallbackStatus
+from executor_client.delivery.status import CallbackStatus
 from executor_client.http_client import GuardedHttpClient
 from netpolicy.core.verdict import CallbackRejected, check_url
 

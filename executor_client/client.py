@@ -11,7 +11,8 @@ from executor_client.core.signer import Signer
 from executor_client.core.transport.network import Network
 from executor_client.delivery.composer import Composer
 from executor_client.delivery.events import NO_PUBLICATION, Event, Kind, Publication, new_event_id, silent_end
-from executor_client.delivery.store import CallbackStatus, Store
+from executor_client.delivery.status import CallbackStatus
+from executor_client.delivery.store import Store
 from executor_client.engine import Engine
 from netpolicy.core.policy import Policy
 

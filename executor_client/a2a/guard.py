@@ -12,7 +12,7 @@ from executor_client.a2a.redaction import redacting
 from executor_client.a2a.tracker import Tracker
 from executor_client.a2a.wrapping import Method, wrapping
 from executor_client.core.report import logger
-from executor_client.delivery.store import CallbackStatus
+from executor_client.delivery.status import CallbackStatus
 from executor_client.engine import Engine
 
 

@@ -19,7 +19,7 @@ from executor_client.delivery.composer import Composer, Request, unsent
 from executor_client.delivery.delivery import Delivery, DeliveryState, Receiver
 from executor_client.delivery.events import Event, Kind, Resent
 from executor_client.delivery.queue import FailedDelivery, Failure, Lease, Settlement, one_request
-from executor_client.delivery.store import time_in
+from executor_client.delivery.status import time_in
 
 _STALE_SECONDS = 2 * 24 * 3600  # after which progress has quick attempts, so that a dead receiver's queue runs out
 _STUCK_SECONDS = 60  # a publisher sits out no longer wait

@@ -13,8 +13,10 @@ from executor_client.core.outcome import Outcome
 from executor_client.delivery import retry
 from executor_client.delivery.backlog import MemoryQueue
 from executor_client.delivery.events import Event
+from executor_client.delivery.fan_out import fan_out
 from executor_client.delivery.queue import Lease, Queue, Settlement, State
-from executor_client.delivery.store import CallbackStatus, Client, Store, is_lifetime, log_expired, status_of
+from executor_client.delivery.status import CallbackStatus, status_of
+from executor_client.delivery.store import Client, Store, is_lifetime, log_expired
 
 _ENDED_TASKS_KEPT = 1024  # whose status outlasts their callbacks
 
@@ -86,7 +88,7 @@ class MemoryStore(Store):
     def append(self, task_id: str, event: Event) -> None:
         now = _now()
         for queue in [*self._queues(task_id).values()]:
-            self._fan_out(event, queue, now)
+            fan_out(self._client.limits, self._client.composer, event, queue, now)
             for changed in self._backlog.shed(queue, now):
                 self._after_change(changed, now)
 

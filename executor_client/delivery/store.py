@@ -7,18 +7,18 @@ Invariants: nothing outside a store knows which one it is. A store calls nobody 
 import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import NamedTuple, Self
 
 from executor_client.core.callbacks import CallbackStore, Key
 from executor_client.core.limits import DEFAULTS, Limits
 from executor_client.core.outcome import Outcome
-from executor_client.core.report import Report, Reporter, log_bug, logger
+from executor_client.core.report import Report, Reporter, logger
 from executor_client.delivery.backlog import Backlog
 from executor_client.delivery.composer import OPAQUE, Composer
-from executor_client.delivery.events import NO_PUBLICATION, Event, Kind
-from executor_client.delivery.queue import WINDOW_EVENTS, FailedDelivery, Lease, Queue, Settlement, State
+from executor_client.delivery.events import Event
+from executor_client.delivery.queue import WINDOW_EVENTS, Lease, Queue, Settlement, State
+from executor_client.delivery.status import CallbackStatus
 
 
 class Client(NamedTuple):
@@ -38,20 +38,6 @@ class Due(NamedTuple):
     is_retry: bool = False
     seconds: float = 0
     """Until it is due."""
-
-
-@dataclass(frozen=True, slots=True)
-class CallbackStatus:
-    task_id: str
-    config_id: str
-    state: str
-    heard_end: bool
-    waiting: int
-    delivery_id: str | None
-    """Of the delivery that has had an attempt, and has not ended."""
-    attempts: int
-    next_attempt: datetime | None
-    failures: tuple[FailedDelivery, ...]
 
 
 class Store(CallbackStore):
@@ -154,29 +140,6 @@ class Store(CallbackStore):
 
     # For the stores themselves
 
-    def _fan_out(self, event: Event, queue: Queue, now: float) -> None:
-        """Add the event to one queue, in the form that its callback needs."""
-        if not queue.accepts(event):
-            return
-        limits, publication, task = self._client.limits, event.publication, event.task
-        body = _rendered(event, queue.callback.version) if publication.render else event.body
-        if body is None or (event.kind is Kind.OPAQUE and len(body) > limits.payload_bytes):
-            queue.sequence += 1
-            queue.losses.append((Outcome.INTERNAL_ERROR if body is None else Outcome.PAYLOAD_TOO_LARGE, event))
-            return
-        if self._client.composer.wants_latest_only(queue.callback):
-            if publication.is_outdated:
-                return
-            task, in_use = publication.get_task() if publication.get_task else task, queue.in_use
-            for old in [each for each in queue.events.values() if each.is_replaceable and each.position not in in_use]:
-                queue.remove(old)
-        elif publication.get_task and queue.wants_task and event.recoverable:
-            queue.wants_task = False
-            if len(whole := publication.get_task()) <= min(limits.payload_bytes, limits.queue_bytes // 4):
-                task = whole
-        size, position = len(body) + len(task), queue.last_position + 1
-        queue.add(event._replace(body=body, size=size, task=task, publication=NO_PUBLICATION, position=position), now)
-
     def _reach(self, queue: Queue, patience: float, *, is_crowded: bool) -> tuple[int, bool]:
         """How many events the next request may be composed from, and whether its receiver is to catch up."""
         composer = self._client.composer
@@ -205,37 +168,6 @@ def report_losses(queue: Queue, report: Reporter) -> int:
     for why, event in losses:
         report(Report("delivery", why, key.task_id, key.config_id, kind=event.kind, last=event.final))
     return len(losses)
-
-
-def _rendered(event: Event, version: str) -> bytes | None:
-    try:
-        body: object = event.publication.render(version) if event.publication.render else event.body
-    except Exception as error:
-        log_bug("a body function", error)
-        return None
-    if isinstance(body, bytes):
-        return body
-    logger.error("a body function must return bytes, not %s", type(body).__name__)
-    return None
-
-
-def status_of(queue: Queue, now: float, failures: Sequence[FailedDelivery]) -> CallbackStatus:
-    key, delivery, state = queue.callback.key, queue.delivery, queue.state(now)
-    return CallbackStatus(
-        key.task_id,
-        key.config_id,
-        state.name.lower(),
-        queue.has_heard_end,
-        queue.waiting,
-        delivery.id if delivery else None,
-        delivery.attempts if delivery else 0,
-        time_in(max(0, (queue.due_at or 0) - now)) if state in (State.DUE, State.WAITING) else None,
-        tuple(failures),
-    )
-
-
-def time_in(seconds: float) -> datetime:
-    return datetime.now(UTC) + timedelta(seconds=seconds)
 
 
 def is_lifetime(value: object) -> bool:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from executor_client.delivery.store import CallbackStatus
+from executor_client.delivery.status import CallbackStatus
 from executor_client.sql import FailedDelivery, SqlStore
 from netpolicy.core.errors import GuardError
 

@@ -1,5 +1,7 @@
 """One kind of connection to either database. Statements are written for PostgreSQL, and adapted here for SQLite.
 
+A round trip costs more than a statement, so all that a commit writes goes to the database at once.
+
 Invariant: behind a pooler such as PgBouncer no statement is named, since the next call may get another session.
 """
 
@@ -80,13 +82,10 @@ class _Postgresql:
     async def open(cls, url: PostgresqlUrl) -> "_Postgresql":
         connection = await asyncpg.connect(**_arguments(url))
         try:
-            # A pooler makes up the process id that it announces. The tables swing between empty and large, so a plan
-            # that is kept must not be the one for an empty table.
+            # A pooler makes up the process id that it announces. A plan that is kept must also suit large tables.
             ours = f"pg_backend_pid() = {connection.get_server_pid()}"
-            if (
-                await connection.execute(f"SELECT set_config('enable_seqscan', 'off', false) WHERE {ours}")
-                == "SELECT 1"
-            ):
+            status = await connection.execute(f"SELECT set_config('enable_seqscan', 'off', false) WHERE {ours}")
+            if status == "SELECT 1":
                 await connection.execute("SET jit = off; SET plan_cache_mode = force_generic_plan")
                 return cls(connection)
         except BaseException:
@@ -148,7 +147,7 @@ def _as_one(*statements: tuple[str, tuple[str, ...]]) -> str:
 
 
 class _Sqlite:
-    """In a thread of its own. Going there costs more than a statement, so each call does all that it can."""
+    """In a thread of its own."""
 
     blob = "BLOB"
     _connection: sqlite3.Connection
@@ -231,5 +230,6 @@ def _for_sqlite(statement: str, lengths: tuple[int | None, ...]) -> str:
         length = lengths[index]
         return f"?{first}" if length is None else f"IN ({', '.join(f'?{first + n}' for n in range(length))})"
 
-    statement = re.sub(r"ANY\(ARRAY\[(.*?)\]\)", r"\1", statement.replace(" FOR UPDATE SKIP LOCKED", ""))
+    statement = statement.replace(" FOR UPDATE SKIP LOCKED", "")
+    statement = re.sub(r"= ANY\(ARRAY[(\[](.*?)[)\]]\)", r"IN (\1)", statement, flags=re.DOTALL)
     return re.sub(r"= ANY\(\$(\d+)\)|\$(\d+)", marks, statement)

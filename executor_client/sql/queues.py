@@ -15,13 +15,16 @@ import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 
 from executor_client.core.callbacks import Callback, IdTaken, Key
 from executor_client.core.limits import DEFAULTS, STORED_BYTES, STORED_EVENTS
 from executor_client.delivery.composer import ENCODINGS
 from executor_client.delivery.events import Event
+from executor_client.delivery.fan_out import fan_out
 from executor_client.delivery.queue import CROWDED, LEASE_SECONDS, Lease, Settlement, State
-from executor_client.delivery.store import CallbackStatus, Client, Store, status_of
+from executor_client.delivery.status import CallbackStatus, status_of
+from executor_client.delivery.store import Client, Store
 from executor_client.sql import failures, statements
 from executor_client.sql.buffer import Buffer, Written
 from executor_client.sql.database import Database, seconds_for
@@ -126,7 +129,7 @@ class SqlQueues(Store):
         await self._buffer.write_now(task_id)
         rows, statuses = await self._read(statements.OF_TASK, task_digest(task_id)), []
         for row in _readable(task_id, self._ours(rows) if self._agent else rows):
-            stored = await self._database.fetch(statements.FAILURES_OF, row.id)
+            stored = sorted(await self._database.fetch(statements.FAILURES_OF, row.id), key=itemgetter("failed_at"))
             failed = [failures.described(row.callback.key, each) for each in stored]
             statuses.append(status_of(row, self._database.now(), failed))
         return sorted(statuses, key=lambda status: status.config_id)
@@ -169,7 +172,7 @@ class SqlQueues(Store):
             row.payloads, before = payloads, row.last_position
             for event in events:
                 if row.is_news(self._publisher, event):
-                    self._fan_out(event, row, now)
+                    fan_out(self._client.limits, self._client.composer, event, row, now)
             if row.last_position > before:
                 row.sender, row.signer = self._sender, self._signer
         if payloads.large():

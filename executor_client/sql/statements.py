@@ -1,7 +1,7 @@
 """The statements of the callbacks and their queues, for both databases. `upkeep` and `failures` have their own.
 
 The tables swing between empty and large. For tables that it last saw empty, PostgreSQL plans a join by `=` as a walk
-through all of them. `= ANY(ARRAY[x])` and a subquery for one value leave it no way but to look each row up.
+through all of them. `= ANY(ARRAY ...)` and a subquery for one value leave it no way but to look each row up.
 """
 
 REGISTRATIONS = "callback_guard_registrations"
@@ -29,19 +29,19 @@ DELETE_CALLBACK = f"DELETE FROM {REGISTRATIONS} WHERE id = $1"
 
 # Each caller's longest waiting queues, by turns, so that one caller's backlog leaves room for another's.
 DUE = f"""
-SELECT * FROM {REGISTRATIONS} WHERE id IN (
+SELECT * FROM {REGISTRATIONS} WHERE id = ANY(ARRAY(
     SELECT id FROM (
         SELECT id, row_number() OVER (PARTITION BY caller ORDER BY due_at) AS turn FROM {REGISTRATIONS}
         WHERE due_at <= $1 AND sender = $2 AND key_id = ANY($3)
     ) AS due ORDER BY turn LIMIT $4
-) ORDER BY due_at"""
+)) ORDER BY due_at"""
+
+AWAITED = f"SELECT DISTINCT waits_for FROM {REGISTRATIONS} WHERE waits_for = ANY($1)"
 
 # These two take no task's lock, so they pass over a row that is being written.
 _HURRY = f"""
 UPDATE {REGISTRATIONS} SET due_at = $1, changed_at = $1, waits_for = NULL
-WHERE id IN (SELECT id FROM {REGISTRATIONS} WHERE due_at > $1 AND {{}} FOR UPDATE SKIP LOCKED)"""
-
-AWAITED = f"SELECT DISTINCT waits_for FROM {REGISTRATIONS} WHERE waits_for = ANY($1)"
+WHERE id = ANY(ARRAY(SELECT id FROM {REGISTRATIONS} WHERE due_at > $1 AND {{}} FOR UPDATE SKIP LOCKED))"""
 
 END_WAITS_FOR = _HURRY.format("waits_for = $2 AND changed_at < $3")
 
@@ -53,7 +53,7 @@ DEPTH = f"SELECT sum(waiting) FROM {REGISTRATIONS} WHERE due_at IS NOT NULL AND 
 
 OLDEST_EVENTS = f"SELECT {_EVENT} FROM {EVENTS} e WHERE queue = $1 ORDER BY position LIMIT $2"
 
-FAILURES_OF = f"SELECT * FROM {FAILURES} WHERE queue = $1 ORDER BY failed_at, position, delivery_id"
+FAILURES_OF = f"SELECT * FROM {FAILURES} WHERE queue = $1 ORDER BY position, delivery_id"
 
 HAS_FAILURE = f"SELECT 1 FROM {FAILURES} WHERE queue = $1 AND delivery_id = $2"
 
@@ -74,12 +74,14 @@ UPDATE {REGISTRATIONS} SET sender = $2, caller = $3, queue = $4, waiting = $5, s
     finished_at = $9, changed_at = $10
 WHERE id = $1"""
 
-_ALL = "id, sender, caller, queue, waiting, size, due_at, waits_for, finished_at, changed_at, task, key_id, ciphertext"
-_ALL += ", registered_at"
+_ALL = (
+    "id", "sender", "caller", "queue", "waiting", "size", "due_at", "waits_for", "finished_at", "changed_at",
+    "task", "key_id", "ciphertext", "registered_at",
+)  # fmt: skip
 
 PUT_CALLBACK = f"""
-INSERT INTO {REGISTRATIONS} ({_ALL}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
-ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _ALL.split(", ")[1:])}"""
+INSERT INTO {REGISTRATIONS} ({", ".join(_ALL)}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _ALL[1:])}"""
 
 ADD_PAYLOAD = f"""
 INSERT INTO {PAYLOADS} (id, key_id, ciphertext, stored_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING"""

@@ -18,14 +18,14 @@ _UPLOAD_SECONDS = 3600  # for which a large payload may wait for the event that 
 _OLD_FAILURES = f"SELECT delivery_id FROM {FAILURES} WHERE failed_at < $1 LIMIT {BATCH}"
 _DELETE_FAILURES = f"DELETE FROM {FAILURES} WHERE delivery_id = ANY($1)"
 _ALL_FAILURES = f"""SELECT f.delivery_id, f.payload, f.size, c.caller
-FROM {FAILURES} f JOIN {REGISTRATIONS} c ON c.id = f.queue ORDER BY f.failed_at, f.position"""
+FROM {FAILURES} f JOIN {REGISTRATIONS} c ON c.id = ANY(ARRAY[f.queue]) ORDER BY f.failed_at, f.position"""
 _FAILURE_BYTES = f"SELECT sum(size) FROM {FAILURES}"
 _CALLER_BYTES = f"SELECT caller, sum(size) FROM {REGISTRATIONS} WHERE due_at IS NOT NULL GROUP BY caller"
 _QUEUES = f"SELECT id, task, caller, size FROM {REGISTRATIONS} WHERE due_at IS NOT NULL"
 _UNUSED_PAYLOADS = f"DELETE FROM {PAYLOADS} WHERE stored_at < $1 AND {IS_UNUSED}"
 _FINISHED = f"""SELECT id FROM {REGISTRATIONS} c
-WHERE finished_at < $1 AND NOT EXISTS (SELECT 1 FROM {FAILURES} WHERE queue = c.id) LIMIT {BATCH}"""
-_DELETE_FINISHED = f"DELETE FROM {REGISTRATIONS} WHERE id IN ({_FINISHED} FOR UPDATE SKIP LOCKED)"
+WHERE finished_at < $1 AND (SELECT 1 FROM {FAILURES} WHERE queue = c.id LIMIT 1) IS NULL LIMIT {BATCH}"""
+_DELETE_FINISHED = f"DELETE FROM {REGISTRATIONS} WHERE id = ANY(ARRAY({_FINISHED} FOR UPDATE SKIP LOCKED))"
 _EXPIRED = f"SELECT id, task FROM {REGISTRATIONS} WHERE registered_at < $1 AND finished_at IS NULL LIMIT {BATCH}"
 
 KEYS_IN_USE = f"SELECT count(*), key_id FROM {REGISTRATIONS} GROUP BY key_id"

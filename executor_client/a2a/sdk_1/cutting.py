@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from a2a.server.tasks.push_notification_sender import PushNotificationEvent
 from a2a.types import Artifact, Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent
 
 from executor_client.a2a.sdk_1.bodies import json_size
@@ -19,24 +20,19 @@ class Piece(NamedTuple):
     left_out: Outcome | None = None
 
 
-def as_updates(task: Task) -> list[TaskArtifactUpdateEvent]:
-    return [TaskArtifactUpdateEvent(task_id=task.id, context_id=task.context_id, artifact=a) for a in task.artifacts]
+def positions(message: PushNotificationEvent) -> int:
+    """A position counts parts, through all the artifacts. One without parts takes a position too."""
+    return sum(max(1, len(artifact.parts)) for artifact in _artifacts(message))
 
 
-def positions(updates: Sequence[TaskArtifactUpdateEvent]) -> int:
-    """A position counts parts, through all the updates. One without parts takes a position too."""
-    return sum(max(1, len(update.artifact.parts)) for update in updates)
-
-
-def piece_at(updates: Sequence[TaskArtifactUpdateEvent], position: int, wanted_bytes: int, max_bytes: int) -> Piece:
+def piece_at(message: PushNotificationEvent, position: int, wanted_bytes: int, max_bytes: int) -> Piece:
     """As many parts of one artifact as fit into `wanted_bytes`, or one that fits into `max_bytes`."""
     first = position
-    for update in updates:
-        if first < max(1, len(update.artifact.parts)):
+    for artifact in _artifacts(message):
+        if first < max(1, len(artifact.parts)):
             break
-        first -= max(1, len(update.artifact.parts))
-    parts = update.artifact.parts
-    piece = _without_parts(update)
+        first -= max(1, len(artifact.parts))
+    parts, piece = artifact.parts, _without_parts(message, artifact)
     size = envelope = json_size(piece) + _ENVELOPE_BYTES
     for index in range(first, len(parts)):
         size += json_size(parts[index]) + 1
@@ -47,17 +43,27 @@ def piece_at(updates: Sequence[TaskArtifactUpdateEvent], position: int, wanted_b
     if envelope > max_bytes or (parts and not taken):
         is_too_large = json_size(parts[first] if parts else piece) < math.inf
         return Piece(None, position + 1, Outcome.PAYLOAD_TOO_LARGE if is_too_large else Outcome.INTERNAL_ERROR)
-    piece.append = update.append or any(envelope + json_size(parts[index]) < max_bytes for index in range(first))
-    piece.last_chunk = update.last_chunk and first + taken == len(parts)
+    piece.append |= any(envelope + json_size(parts[index]) < max_bytes for index in range(first))
+    piece.last_chunk &= first + taken == len(parts)
     return Piece(piece, position + max(1, taken))
 
 
-def _without_parts(update: TaskArtifactUpdateEvent) -> TaskArtifactUpdateEvent:
-    artifact = Artifact(**{field.name: value for field, value in update.artifact.ListFields() if field.name != "parts"})
-    piece = TaskArtifactUpdateEvent(task_id=update.task_id, context_id=update.context_id, artifact=artifact)
-    if update.metadata:
-        piece.metadata.CopyFrom(update.metadata)
-    return piece
+def _artifacts(message: PushNotificationEvent) -> Sequence[Artifact]:
+    if isinstance(message, TaskArtifactUpdateEvent):
+        return [message.artifact]
+    return message.artifacts if isinstance(message, Task) else ()
+
+
+def _without_parts(message: PushNotificationEvent, artifact: Artifact) -> TaskArtifactUpdateEvent:
+    """This is done for each piece, so it does not copy them first."""
+    bare = Artifact(**_fields(artifact, but="parts"))
+    if isinstance(message, Task):
+        return TaskArtifactUpdateEvent(task_id=message.id, context_id=message.context_id, artifact=bare)
+    return TaskArtifactUpdateEvent(**_fields(message, but="artifact"), artifact=bare)
+
+
+def _fields(message: Any, *, but: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name != but}
 
 
 def bare_status(update: TaskStatusUpdateEvent) -> TaskStatusUpdateEvent:

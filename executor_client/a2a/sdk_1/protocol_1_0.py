@@ -18,7 +18,7 @@ from a2a.server.tasks.push_notification_sender import PushNotificationEvent
 from a2a.types import Task, TaskArtifactUpdateEvent
 
 from executor_client.a2a.sdk_1.bodies import Shown, body_for_1_0, render, status_of, thaw
-from executor_client.a2a.sdk_1.cutting import as_updates, bare_status, piece_at, positions
+from executor_client.a2a.sdk_1.cutting import bare_status, piece_at, positions
 from executor_client.a2a.sdk_1.folding import Thawed, applied, fold, foldable, requests_needed
 from executor_client.core.limits import KIB
 from executor_client.core.outcome import Outcome
@@ -119,13 +119,11 @@ class NextRequest:
         if event.must_deliver and event.task and self.receiver.gap:
             message = Task.FromString(event.task)
         is_artifact = isinstance(message, TaskArtifactUpdateEvent)
-        updates = [message] if isinstance(message, TaskArtifactUpdateEvent) else []
-        updates = as_updates(message) if isinstance(message, Task) else updates
-        position, end = self.receiver.pieces_sent if is_begun else 0, positions(updates)
+        position, end = self.receiver.pieces_sent if is_begun else 0, positions(message)
         if position >= end:
             return self._state_alone(event, message, repairs=isinstance(message, Task) and position == end)
         wanted_bytes = max(self._wanted_bytes, min(self._accepted_bytes, event.size // _PIECES))
-        piece = piece_at(updates, position, wanted_bytes, self.max_bytes)
+        piece = piece_at(message, position, wanted_bytes, self.max_bytes)
         before = self.receiver._replace(pieces_of=event.position, pieces_sent=position)
         after = before._replace(pieces_sent=piece.next_position)
         request = Request(

@@ -1,13 +1,15 @@
 """The store on a real PostgreSQL: its contract, the URLs that people write, and outages."""
 
 import asyncio
+import re
 import subprocess
 import sys
+from functools import partial
 from urllib.parse import quote
 
 import pytest
 
-from executor_client.sql import SqlStore, StoreMisconfigured, database, drivers
+from executor_client.sql import SqlStore, StoreMisconfigured, database, drivers, statements, upkeep
 from executor_client.sql.sealing import task_digest
 from executor_client.store import StoreUnavailable
 from tests.lab import authority
@@ -79,6 +81,29 @@ async def test_channel_binding_under_a_root_of_ones_own_checks_the_chain_and_not
         await SqlStore(url, keys=OLD).__aenter__()
     async with SqlStore(f"{unlisted}?sslmode=require&sslrootcert={authority.certificate()}", keys=OLD) as store:
         assert await store.put(callback(), LIMIT)
+
+
+async def test_no_plan_that_is_made_for_empty_tables_walks_through_them(postgres, url):
+    """The tables are mostly empty, and a connection keeps its plans when a backlog comes."""
+    whole_tables = {"KEYS_IN_USE", "_FAILURE_BYTES", "_EXPIRED", "_UNUSED_PAYLOADS", "_ALL_FAILURES"}
+    texts = {
+        name: text
+        for module in (statements, upkeep)
+        for name, text in vars(module).items()
+        if isinstance(text, str) and re.match(r"\s*(SELECT|UPDATE|DELETE) ", text) and "{}" not in text
+    }
+    async with SqlStore(url, keys=OLD).without_pruning() as store:
+        for name in ("SAVE_QUEUE", "DELETE_EVENT", "DELETE_FAILURE"):
+            prepared = await store._database._idle[0]._connection.prepare(texts[name])
+            texts[name] = drivers._as_one((texts[name], tuple(each.name for each in prepared.get_parameters())))
+    psql, walking = partial(postgres.psql, database=url.rpartition("/")[2]), set()
+    psql("VACUUM ANALYZE")
+    for name, text in texts.items():
+        plan = psql(f"SET enable_seqscan = off; EXPLAIN (GENERIC_PLAN, COSTS OFF) {text}")
+        scans = re.findall(r"(?:Seq Scan|Scan using (\w+)).*\n?(.*)", plan)
+        if any("Index Cond" not in following and not index.endswith("_due_at") for index, following in scans):
+            walking.add(name)
+    assert walking == whole_tables
 
 
 async def test_a_host_among_the_options_replaces_the_other(postgres, url):

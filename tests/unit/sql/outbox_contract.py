@@ -13,6 +13,7 @@ from a2a.types import CancelTaskRequest
 from executor_client.delivery import decisions
 from executor_client.delivery.composer import Composer
 from executor_client.sql import SqlStore, StoreMisconfigured, queues
+from executor_client.sql.payloads import Payloads
 from netpolicy import Policy
 from tests.unit.client.behaviour import ASKS, DONE, Behaviour, down_until
 from tests.unit.client.guard_rig import caller
@@ -466,6 +467,21 @@ class OutboxContract(Behaviour):
         )
         assert (await failures_of(client.store), await client.store.resend([failure.delivery_id])) == ([], [])
 
+    async def test_two_resends_at_once_queue_a_failure_once(self, world, client, monkeypatch):
+        async def read_together(*arguments):
+            await read(*arguments)
+            await together.wait()
+
+        world.status = 401
+        await send(client, numbered(0))
+        await client.flush()
+        world.status, read, together = 204, Payloads.read, asyncio.Barrier(2)
+        with monkeypatch.context() as patch:
+            patch.setattr(Payloads, "read", read_together)
+            queued = await asyncio.gather(*(client.store.resend(world.headers(ID)[:1]) for _ in range(2)))
+        await client.flush()
+        assert (sorted(map(len, queued)), world.bodies()) == ([0, 1], numbered(0))
+
     async def test_a_resend_makes_what_waits_due_now(self, world, client):
         replies = iter([401, 503])
         world.status = lambda request: next(replies, 204)
@@ -553,6 +569,28 @@ class OutboxContract(Behaviour):
         async with SqlStore(url, keys=OLD).without_pruning() as store:
             await store.erase("task")
         assert [await sql(url, f"SELECT * FROM {table}") for table in TABLES] == [[]] * 4
+
+    @pytest.mark.parametrize("size", [2000, 2_000_000])
+    async def test_an_event_that_is_dropped_as_it_is_stored_leaves_no_row(self, world, url, size):
+        await world.register(client := await world.start(limits={"queue_bytes": 3 * size}))
+        world.opened.clear()
+        await send(client, [bytes(2 * size)])
+        await world.arrival()
+        client.publish("task", bytes(2 * size))
+        await asyncio.sleep(1)
+        assert (world.outcomes(), await rows(url, "events"), await rows(url, "payloads")) == (["overflow"], 1, 1)
+
+    async def test_a_large_event_leaves_no_row_if_its_task_is_erased_on_the_way(self, world, client, url, monkeypatch):
+        async def write_then_erase(payloads):
+            written = await write(payloads)
+            assert await rows(url, "payloads") == 1
+            await other.erase("task")
+            return written
+
+        other, write = await world.start(), Payloads.write_large
+        monkeypatch.setattr(Payloads, "write_large", write_then_erase)
+        await send(client, [bytes(2_000_000)])
+        assert [await rows(url, table) for table in ("registrations", "payloads")] == [0, 0]
 
     async def test_key_rotation_covers_events_and_failures(self, world, client, url):
         await self.stored(world, client)

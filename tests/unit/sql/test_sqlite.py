@@ -16,6 +16,10 @@ EXPLAIN = "EXPLAIN QUERY PLAN "
 STATEMENTS = [name for name, value in vars(statements).items() if name[0].isupper() and isinstance(value, str)]
 
 
+def lengths_of_lists(statement):
+    return tuple(2 if f"ANY(${number})" in statement else None for number in range(1, 20))
+
+
 class TestSqlite(SqlContract):
     @pytest.fixture
     def url(self, tmp_path):
@@ -47,10 +51,9 @@ async def test_a_file_of_another_kind_is_left_as_it_is(tmp_path):
 @pytest.mark.parametrize("name", [name for name in STATEMENTS if "$1" in getattr(statements, name)])
 async def test_no_statement_of_a_delivery_walks_the_rows_of_other_tasks(tmp_path, name):
     async with SqlStore(f"sqlite:///{tmp_path}/callbacks.db", keys=OLD).without_pruning():
-        statement = re.sub(r"= ANY\((.*?)\)", r"IN (\1)", getattr(statements, name))
-    statement = statement.replace("FOR UPDATE SKIP LOCKED", "")
+        statement = drivers._for_sqlite(text := getattr(statements, name), lengths_of_lists(text))
     with closing(sqlite3.connect(tmp_path / "callbacks.db")) as outsider:
-        steps = [row[-1] for row in outsider.execute(EXPLAIN + re.sub(r"\$\d+", "1", statement))]
+        steps = [row[-1] for row in outsider.execute(EXPLAIN + re.sub(r"\?\d+", "1", statement))]
     assert [step for step in steps if re.match(r"SCAN (callback_guard_\w+|[cefp])\b", step)] == []
 
 
