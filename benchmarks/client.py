@@ -12,7 +12,7 @@ from statistics import median, quantiles
 from benchmarks import contenders, isolation, outbox, scale, workloads
 from benchmarks.stage import perform
 from benchmarks.throughput import MANY_HOSTS, ONE_HOST, WAVE, burst
-from executor_client import CallbackClient
+from executor_client import CallbackClient, Limits
 from tests.lab import release
 from tests.lab.postgres import running_postgres
 
@@ -130,12 +130,19 @@ def under_the_sdk(versions):
     whole = versions.both(workloads.heard, contenders.guard, workloads.Chunks(1000, 0.002, 1000), 1, "100-100", "0.3")
     show("protocol 0.3: MB sent", *(records[0]["bytes"] / 1e6 for *_, records in whole))
     show("protocol 0.3: CPU seconds", *(cpu for _, cpu, _ in whole))
-    steady = workloads.Chunks(STEADY_SECONDS * workloads.EVENTS_A_SECOND, 1 / workloads.EVENTS_A_SECOND, 100)
-    runs = versions.both(workloads.heard, contenders.guard, steady, workloads.TASKS, "50-300")
-    assert all(each["chunks"] == list(range(steady.number)) for *_, records in runs for each in records)
-    delays = ([delay for each in records for delay in each["delays"]] for *_, records in runs)
-    show(f"a steady load for {STEADY_SECONDS} s: p99 delay, s", *(quantiles(each, n=100)[98] for each in delays))
-    show(f"a steady load for {STEADY_SECONDS} s: CPU seconds", *(cpu for _, cpu, _ in runs))
+
+
+def steady(versions, postgres):
+    chunks = workloads.Chunks(STEADY_SECONDS * workloads.EVENTS_A_SECOND, 1 / workloads.EVENTS_A_SECOND, 100)
+    for name, new_url in (("memory", lambda: None), ("PostgreSQL", postgres.create_database)):
+        guards = enumerate(partial(outbox.guard, new_url(), Limits().concurrency) for _ in VERSIONS)
+        runs = [versions.run(v, workloads.heard, guard, chunks, workloads.TASKS, "50-300") for v, guard in guards]
+        assert all(each["chunks"] == list(range(chunks.number)) for *_, records in runs for each in records)
+        delays = ([delay for each in records for delay in each["delays"]] for *_, records in runs)
+        row = f"a steady load for {STEADY_SECONDS} s, {name}"
+        show(f"{row}: slowest task, s", *(max(end - start for start, end in spans) for spans, *_ in runs))
+        show(f"{row}: p99 delay, s", *(quantiles(each, n=100)[98] for each in delays))
+        show(f"{row}: CPU seconds", *(cpu for _, cpu, _ in runs))
 
 
 def client(policy):
@@ -151,3 +158,4 @@ def client(policy):
         beside_others(versions)
         growth(versions)
         under_the_sdk(versions)
+        steady(versions, postgres)

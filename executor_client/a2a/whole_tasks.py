@@ -48,9 +48,9 @@ def _cut(body: bytes, wanted_bytes: int) -> bytes:
     return to_json(task)
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 def to_json(value: object) -> bytes:
-    """A lone surrogate, which UTF-8 cannot say, becomes its JSON escape."""
+    """To the byte as a2a-samples' receivers write it again, to check its signature. A lone surrogate is escaped."""
     return _encode(value).encode(errors="backslashreplace")

@@ -154,7 +154,6 @@ class _Sqlite:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "callback store")
-        self._must_begin = False
 
     @classmethod
     async def open(cls, url: SqliteUrl) -> "_Sqlite":
@@ -174,17 +173,12 @@ class _Sqlite:
         return self
 
     async def fetch(self, statement: str, *values: object) -> Sequence[Any]:
-        def fetch() -> Sequence[Any]:
-            self._begin()
-            return self._connection.execute(adapted, flat).fetchall()
-
         adapted = _for_sqlite(statement, tuple(len(value) if isinstance(value, list) else None for value in values))
         flat = [each for value in values for each in (value if isinstance(value, list) else [value])]
-        return await self._in_thread(fetch)
+        return await self._in_thread(lambda: self._connection.execute(adapted, flat).fetchall())
 
     async def commit(self, writes: Writes = ()) -> None:
         def commit() -> None:
-            self._begin()
             for statement, rows in writes:
                 self._connection.executemany(_for_sqlite(statement, (None,) * len(rows[0])), rows)
             self._connection.commit()
@@ -192,7 +186,7 @@ class _Sqlite:
         await self._in_thread(commit)
 
     async def begin(self, locks: Collection[bytes], seconds: float) -> None:
-        self._must_begin = True
+        await self.fetch("BEGIN IMMEDIATE")
 
     async def has_table(self, name: str) -> bool:
         return bool(await self.fetch("SELECT 1 FROM sqlite_master WHERE name = $1", name))
@@ -210,11 +204,6 @@ class _Sqlite:
 
         await self._in_thread(close)
         self._thread.shutdown(wait=False)
-
-    def _begin(self) -> None:
-        if self._must_begin:
-            self._must_begin = False
-            self._connection.execute("BEGIN IMMEDIATE")
 
     def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)

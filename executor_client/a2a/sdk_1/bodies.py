@@ -17,8 +17,8 @@ from a2a.utils.constants import (
 )
 from google.protobuf.json_format import Error, MessageToDict  # type: ignore[import-untyped]
 from google.protobuf.message import Error as ProtobufError  # type: ignore[import-untyped]
-from pydantic_core import to_json
 
+from executor_client.a2a.whole_tasks import to_json
 from executor_client.core.outcome import Outcome
 from executor_client.delivery.events import Event, Kind, new_event_id
 
@@ -152,7 +152,7 @@ def body_for_1_0(message: PushNotificationEvent) -> bytes:
 
 
 def _body_for_0_3(task: Task) -> bytes:
-    return to_json(to_compat_task(task), by_alias=True, exclude_none=True)
+    return to_json(to_compat_task(task).model_dump(mode="json", by_alias=True, exclude_none=True))
 
 
 def json_size(message: Any) -> float:

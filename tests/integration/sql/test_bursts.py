@@ -6,9 +6,9 @@ import pytest
 from sqlalchemy import func, select
 
 from executor_client import CallbackClient, Caller, Outcome
+from executor_client.core.callbacks import StoreUnavailable
 from executor_client.sql import SqlStore, database, transaction
 from executor_client.sql.transaction import Transaction
-from executor_client.store import StoreUnavailable
 from tests.unit.client.rig import anyone
 from tests.unit.client.store_contract import LIMIT, callback
 from tests.unit.sql.sql_contract import OLD, callbacks, fill, sql, transactions_of, until

@@ -5,8 +5,8 @@ import asyncio
 import asyncpg
 import pytest
 
+from executor_client.core.callbacks import StoreUnavailable
 from executor_client.sql import SqlStore
-from executor_client.store import StoreUnavailable
 from tests.lab.pgbouncer import pooled, running_pgbouncer
 from tests.unit.client.store_contract import LIMIT, callback, finish
 from tests.unit.client.world import World

@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 import pytest
 
+from executor_client.core.callbacks import StoreUnavailable
 from executor_client.sql import SqlStore, StoreMisconfigured, database, drivers, statements, upkeep
 from executor_client.sql.sealing import task_digest
-from executor_client.store import StoreUnavailable
 from tests.lab import authority
 from tests.lab.postgres import PASSWORD
 from tests.unit.client.store_contract import LIMIT, callback

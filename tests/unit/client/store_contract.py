@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from executor_client.core.callbacks import Callback, Key
 from executor_client.delivery.events import silent_end
-from executor_client.store import Callback, Key
 
 LIMIT = 16
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from executor_client import CallbackClient, CallbackRejected, Caller, Limits, Outcome, StoreUnavailable
-from executor_client.store import Callback, Key
+from executor_client.core.callbacks import Callback, Key
 from tests.unit.client.rig import ALICE, URL, Rig
 
 CALLS = {

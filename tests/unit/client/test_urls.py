@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from executor_client import CallbackRejected, Outcome, check_url
-from executor_client.store import Callback, Key
+from executor_client.core.callbacks import Callback, Key
 from netpolicy import Category, Policy
 from tests.unit.client.rig import ALICE, HOST, PUBLIC, PUBLIC6, URL, Rig, anyone
 

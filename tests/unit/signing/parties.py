@@ -7,10 +7,10 @@ import httpx
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
+from executor_client.core.callbacks import Callback, Key
 from executor_client.core.headers import DELIVERY_ID, SEQUENCE
 from executor_client.core.signer import Attempt
 from executor_client.signing import JwtSigner, Verifier
-from executor_client.store import Callback, Key
 
 ISSUER, URL = "https://agent.example.com/", "https://hooks.example.com/a2a"
 JWKS_URL = f"{ISSUER}.well-known/jwks.json"

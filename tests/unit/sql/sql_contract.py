@@ -16,9 +16,9 @@ import pytest
 from sqlalchemy import Double, LargeBinary, NullPool, Text, column, insert, select, table, text, update
 from sqlalchemy.ext.asyncio import create_async_engine
 
+from executor_client.core.callbacks import Callback, Key, StoreUnavailable
 from executor_client.sql import SqlStore, StoreMisconfigured, schema
 from executor_client.sql.sealing import Keyring, row_ids, task_digest
-from executor_client.store import Callback, Key, StoreUnavailable
 from tests.unit.client.store_contract import LIMIT, StoreContract, callback, finish
 
 callbacks = table(
@@ -34,7 +34,7 @@ FORMAT_1 = Path(__file__).with_name("format1")
 REGISTER_THEN_DIE = """
 import asyncio, os, signal, sys
 from executor_client.sql import SqlStore
-from executor_client.store import Callback, Key
+from executor_client.core.callbacks import Callback, Key
 
 async def main():
     async with SqlStore(sys.argv[1], keys=sys.argv[2]) as store:

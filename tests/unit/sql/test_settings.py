@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from executor_client.core.callbacks import Callback, Key
 from executor_client.delivery.delivery import Contents, Delivery, Receiver
 from executor_client.sql import SqlStore, StoreMisconfigured
 from executor_client.sql.rows import Row
 from executor_client.sql.sealing import Keyring, row_ids
-from executor_client.store import Callback, Key
 from tests.unit.sql.sql_contract import NEW, OLD, whole
 
 URL = "postgresql://agent:passw0rd@db.example/agent"

@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
+from executor_client.core.callbacks import StoreUnavailable
 from executor_client.sql import SqlStore, StoreMisconfigured, drivers, statements
-from executor_client.store import StoreUnavailable
 from tests.unit.client.store_contract import LIMIT, callback
 from tests.unit.sql.sql_contract import OLD, SECRETS, SqlContract
 
