@@ -1,6 +1,7 @@
 """Deliveries a second: 1 KB events from four publishers, with the contenders taking turns."""
 
 import asyncio
+import gc
 import time
 from functools import partial
 from statistics import median
@@ -46,6 +47,7 @@ async def burst(make, urls, events=EVENTS, publishers=PUBLISHERS):
             return contender.delivered - before
 
         await send(WAVE)
+        gc.collect()  # a full collection takes as long as a hundred deliveries, and would hit a round by chance
         wall, cpu = time.perf_counter(), time.process_time()
         requests = await send(events)
         return (time.perf_counter() - wall) / requests, (time.process_time() - cpu) / requests

@@ -41,7 +41,7 @@ class Stored(NamedTuple):
 
 
 class Publication(NamedTuple):
-    """What only the fan-out needs to know of an event. No queue keeps it."""
+    """What only the fan-out needs to know of an event. A queue keeps at most `get_task`."""
 
     render: Callable[[str], bytes] | None = None
     """Gives the body for a protocol version, if the event has none."""
@@ -107,6 +107,13 @@ class Event(NamedTuple):
     @property
     def first_position(self) -> int:
         return self.resent.position if self.resent else self.position
+
+    def with_task(self) -> "Event":
+        """If getting that was put off."""
+        if not self.publication.get_task:
+            return self
+        task = self.publication.get_task()
+        return self._replace(task=task, size=len(self.body) + len(task), publication=NO_PUBLICATION)
 
     def __repr__(self) -> str:
         return f"Event({self.position}, {self.kind})"

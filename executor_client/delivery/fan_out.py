@@ -4,14 +4,14 @@ from executor_client.core.limits import Limits
 from executor_client.core.outcome import Outcome
 from executor_client.core.report import log_bug, logger
 from executor_client.delivery.composer import Composer
-from executor_client.delivery.events import NO_PUBLICATION, Event, Kind
+from executor_client.delivery.events import NO_PUBLICATION, Event, Kind, Publication
 from executor_client.delivery.queue import Queue
 
 
 def fan_out(limits: Limits, composer: Composer, event: Event, queue: Queue, now: float) -> None:
     if not queue.accepts(event):
         return
-    publication, task = event.publication, event.task
+    publication, task, kept = event.publication, event.task, NO_PUBLICATION
     body = _rendered(event, queue.callback.version) if publication.render else event.body
     if body is None or (event.kind is Kind.OPAQUE and len(body) > limits.payload_bytes):
         queue.sequence += 1
@@ -20,7 +20,11 @@ def fan_out(limits: Limits, composer: Composer, event: Event, queue: Queue, now:
     if composer.wants_latest_only(queue.callback):
         if publication.is_outdated:
             return
-        task, in_use = publication.get_task() if publication.get_task else task, queue.in_use
+        if publication.get_task and event.is_replaceable:  # the next event may well replace it before it is sent
+            kept = Publication(get_task=publication.get_task)
+        elif publication.get_task:
+            task = publication.get_task()
+        in_use = queue.in_use
         for old in [each for each in queue.events.values() if each.is_replaceable and each.position not in in_use]:
             queue.remove(old)
     elif publication.get_task and queue.wants_task and event.recoverable:
@@ -28,7 +32,7 @@ def fan_out(limits: Limits, composer: Composer, event: Event, queue: Queue, now:
         if len(whole := publication.get_task()) <= min(limits.payload_bytes, limits.queue_bytes // 4):
             task = whole
     size, position = len(body) + len(task), queue.last_position + 1
-    queue.add(event._replace(body=body, size=size, task=task, publication=NO_PUBLICATION, position=position), now)
+    queue.add(event._replace(body=body, size=size, task=task, publication=kept, position=position), now)
 
 
 def _rendered(event: Event, version: str) -> bytes | None:

@@ -103,8 +103,11 @@ class MemoryStore(Store):
             self._announce(queue, now)
             return None
         self._stop_waiting(queue)
-        reach, is_behind = self._reach(queue, patience, is_crowded=self._backlog.is_crowded(queue))
         latest_only = self._client.composer.wants_latest_only(queue.callback)
+        if latest_only and (last := queue.events.get(queue.last_position)) and last.publication.get_task:
+            queue.remove(last)
+            queue.add(last.with_task(), now)
+        reach, is_behind = self._reach(queue, patience, is_crowded=self._backlog.is_crowded(queue))
         return queue.begin(lease_id, now, reach, catching_up=is_behind, latest_only=latest_only)
 
     async def settle(self, lease: Lease, settlement: Settlement) -> None:

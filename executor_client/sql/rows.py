@@ -101,7 +101,7 @@ class Row(Queue):
 
     def add(self, event: Event, now: float) -> None:
         if self.payloads and not event.stored:
-            event = self.payloads.seal(event)
+            event = self.payloads.seal(event.with_task())
         Queue.add(self, event, now)
         self.added[event.position] = event
 

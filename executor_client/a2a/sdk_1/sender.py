@@ -38,8 +38,6 @@ class _Record(Record):
     """One under which the task store shows the task."""
     variables: contextvars.Context | None = None
     """Of the last push, for plugins."""
-    is_sound: bool = False
-    """The task was read back whole, and so was each event since."""
     saves_untold: int = 0
     told_state: int | None = None
     told_artifacts: int | None = None
@@ -49,17 +47,13 @@ class _Record(Record):
 
 @dataclass(slots=True, repr=False)
 class _Snapshot:
-    """Serializes the task when the first callback needs it, so that all share one copy."""
+    """Serializes the task when the first callback needs it. That may be later: the SDK applies each event to a copy."""
 
-    record: _Record
     task: Task
-    whole: bytes | None = None
+    whole: bytes = b""
 
     def __call__(self) -> bytes:
-        if self.whole is None and self.record.is_sound:  # reading it back would double the cost of protocol 0.3
-            self.whole = bytes(self.task.SerializeToString())
-        elif self.whole is None:
-            self.whole, self.record.is_sound = serialized(self.task)
+        self.whole = self.whole or serialized(self.task)[0]
         return self.whole
 
 
@@ -124,7 +118,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
             record.told_status = _status_hash(task)
 
     def _release(self, record: _Record) -> None:
-        record.task, record.is_sound = None, False
+        record.task = None
         if record.state is State.ENDED:
             record.context = None
 
@@ -140,7 +134,7 @@ class Sender(Tracker[_Record], PushNotificationSender):
                 if was_saved and event.must_deliver:
                     whole = serialized(task)[0]
                     event = event._replace(task=whole, size=event.size + len(whole))
-                get_task = None if event.task else _Snapshot(record, task)
+                get_task = None if event.task else _Snapshot(task)
                 publication = publication._replace(follows_content=_had_content(task, message), get_task=get_task)
             self.engine.publish(record.id, event._replace(publication=publication))
         self._note_told(record, message)
@@ -163,7 +157,6 @@ class Sender(Tracker[_Record], PushNotificationSender):
     def _freeze(self, record: _Record, message: PushNotificationEvent, *, recoverable: bool) -> Event:
         event, is_whole = freeze(message, asyncio.get_running_loop().time(), recoverable=recoverable)
         if not is_whole:
-            record.is_sound = False
             self._report_left_out(record.id)
         return event
 

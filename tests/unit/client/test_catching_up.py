@@ -3,6 +3,7 @@
 import asyncio
 import random
 from contextlib import suppress
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from a2a.types import Part, Task, TaskStatus
 from google.protobuf.message import DecodeError
 
 from executor_client import Limits, Outcome
+from executor_client.a2a.sdk_1 import sender
 from tests.unit.client.guard_rig import caller
 from tests.unit.client.scripted import CARD
 from tests.unit.client.workload import (
@@ -20,6 +22,7 @@ from tests.unit.client.workload import (
     VERSIONS,
     Agent,
     Receiver,
+    SlowTasks,
     artifact,
     chunks,
     knowledge,
@@ -326,3 +329,21 @@ async def test_a_failure_after_many_chunks_comes_after_them_all(agent):
         await agent.run([*chunks(50), RuntimeError("as told")], receiver := Receiver(1))
     await agent.flush()
     assert (receiver.states[-1], len(receiver.task.artifacts[0].parts)) == ("FAILED", 50)
+
+
+async def test_for_0_3_a_task_is_serialized_for_its_requests_and_not_for_each_event(clock, monkeypatch):
+    serialized = Mock(wraps=sender.serialized)
+    monkeypatch.setattr(sender, "serialized", serialized)
+    async with Agent() as agent:
+        task_id = await agent.run([*chunks(200, 0.01), DONE], receiver := Receiver(0.5), "0.3")
+        await agent.flush()
+        assert knowledge(receiver.task) == await agent.stored(task_id)
+    assert serialized.call_count <= len(receiver.bodies) < 10
+
+
+@pytest.mark.parametrize("seconds", [0.3, 0.5, 0.7, 0.9])
+async def test_for_0_3_progress_does_not_give_away_an_end_that_is_still_being_saved(clock, seconds):
+    async with Agent(SlowTasks(lambda: 0.2)) as agent:
+        await agent.run([*chunks(3), DONE], receiver := Receiver(seconds), "0.3")
+        await agent.flush()
+    assert [body["status"]["state"] for body in receiver.bodies].count("completed") == 1
