@@ -10,10 +10,10 @@ import asyncio
 import contextvars
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from executor_client.core.attempt import PinnedTransport, Reply
 from executor_client.core.callbacks import Callback, Key, StoreUnavailable
@@ -46,14 +46,14 @@ class Worker:
         self._slots = Slots(client.limits.concurrency)
         self._pauses: dict[Key, asyncio.TimerHandle] = {}
         self._short_pauses: set[Key] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._turns: dict[Claim, asyncio.Task[None]] = {}
         self._check: asyncio.TimerHandle | None = None
         self._idle = asyncio.Event()
         self._has_warned = self._is_draining = self._is_stopped = False
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._spawn(self._follow_the_store())
+        self._follower = self._loop.create_task(self._follow_the_store(), context=_no_context())
 
     async def flush(self) -> int:
         """Until nothing is due soon. Say how many events wait for later."""
@@ -72,13 +72,12 @@ class Worker:
     def stop(self) -> None:
         self._is_stopped = True
         self._idle.set()
-        for each in (*self._pauses.values(), self._check, *self._tasks):
+        for each in (*self._pauses.values(), self._check, self._follower, *self._turns.values()):
             if each:
                 each.cancel()
 
     async def stopped(self) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        await asyncio.wait([self._follower, *self._turns.values()])
 
     # Slots
 
@@ -107,7 +106,7 @@ class Worker:
                 self._has_warned = True
                 advice = "if your receivers are healthy, pass a higher limits=Limits(concurrency=...)"
                 logger.warning("deliveries wait for one of the %d slots; %s", self._limits.concurrency, advice)
-            self._spawn(self._turn(claim))
+            self._turns[claim] = self._loop.create_task(self._run(claim), context=_no_context())
         if self._slots.waiting and not self._check and self._slots.starving():
             self._check = self._loop.call_later(_CHECK_SECONDS, self._take_back, context=_no_context())
         if self._is_idle():
@@ -121,22 +120,19 @@ class Worker:
         self._schedule({})
 
     def _is_idle(self) -> bool:
-        """The one task that is left follows the store."""
-        return self._is_stopped or not (self._slots.claims or self._short_pauses or len(self._tasks) > 1)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work, context=_no_context())
-        self._tasks.add(task)
-        task.add_done_callback(self._on_done)
-
-    def _on_done(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and isinstance(error := task.exception(), Exception):
-            log_bug("a callback's turn", error)
-        if self._is_idle():
-            self._idle.set()
+        return self._is_stopped or not (self._slots.claims or self._short_pauses or self._turns)
 
     # One turn
+
+    async def _run(self, claim: Claim) -> None:
+        try:
+            await self._turn(claim)
+        except Exception as error:
+            log_bug("a callback's turn", error)
+        finally:
+            del self._turns[claim]
+            if self._is_idle():
+                self._idle.set()
 
     async def _turn(self, claim: Claim) -> None:
         key, store, clock = claim.key, self._store, self._loop.time
