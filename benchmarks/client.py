@@ -61,9 +61,9 @@ def to_hosts(versions):
         rounds = [
             [
                 *versions.both(burst, contenders.guard, urls, EVENTS),
-                versions.run(1, burst, contenders.stock, urls, EVENTS),
+                versions.run(number % 2, burst, contenders.stock, urls, EVENTS),
             ]
-            for _ in range(ROUNDS + 2)
+            for number in range(2 * ROUNDS)
         ]
         show_medians(f"{name}: deliveries a second", rounds, lambda each, version: 1 / each[version][0], 0)
         show_medians(f"{name}: x stock", rounds, lambda each, version: each[2][0] / each[version][0])
@@ -110,9 +110,10 @@ def backlogs(versions, postgres):
 
 
 def beside_others(versions):
-    cuts = [quantiles(each, n=100) for each in versions.both(isolation.healthy_latencies, 200)]
+    rounds = [[quantiles(each, n=100) for each in versions.both(isolation.healthy_latencies, 200)] for _ in range(3)]
     for name, place in (("p50", 49), ("p99", 98)):
-        show(f"a healthy host beside four that hang: {name}, ms", *(1000 * each[place] for each in cuts))
+        row = f"a healthy host beside four that hang: {name}, ms"
+        show_medians(row, rounds, lambda each, version, place=place: 1000 * each[version][place])
     fast, slow = zip(*versions.both(isolation.task_seconds, contenders.guard, 30), strict=True)
     show("a six-event task, fast receiver: ms", *(1000 * each for each in fast))
     show("a six-event task, receiver that takes 1 s: ms", *(1000 * each for each in slow))

@@ -35,6 +35,7 @@ class Claim:
     """A callback's wish for a slot, and then its hold on one."""
 
     key: Key
+    caller: CallerId
     host: str
     is_urgent: bool
     is_retry: bool
@@ -53,8 +54,9 @@ class Slots:
         self.waiting: OrderedDict[CallerId, dict[tuple[bool, int], list[Claim]]] = OrderedDict()
         """Each caller has a line for each urgency and risk, in the order of the turns."""
         self._holders: dict[Claim, None] = {}
-        self._held: Counter[CallerId | str | int] = Counter()
-        """By caller, by task and by risk."""
+        self._held: Counter[CallerId | str] = Counter()
+        """By caller, and by task."""
+        self._held_at_risk = [0, 0, 0]
         self._was_slow: OrderedDict[tuple[CallerId, str] | str, bool] = OrderedDict()
         """The last attempt at a caller's host, and the last for a task."""
         self._turns = count()
@@ -91,7 +93,7 @@ class Slots:
         self._count(claim, -1)
         _add(self._claims_of_task, claim.key.task_id, -1)
         if seconds is not None:
-            for name in ((claim.key.caller, claim.host), claim.key.task_id):
+            for name in ((claim.caller, claim.host), claim.key.task_id):
                 self._was_slow[name] = seconds >= _SLOW_SECONDS
                 self._was_slow.move_to_end(name)
                 if len(self._was_slow) > _REMEMBERED:
@@ -105,10 +107,10 @@ class Slots:
     def to_cut_short(self, now: float) -> Claim | None:
         if not (waiter := self.starving()) or now - waiter.since < _PATIENCE_SECONDS:
             return None
-        holders = [each for each in self._holders if each.timeout and self._held[each.key.caller] > 1]
+        holders = [each for each in self._holders if each.timeout and self._held[each.caller] > 1]
         if self._held[task_id := waiter.key.task_id] >= CONCURRENCY_PER_TASK:
             holders = [each for each in holders if each.key.task_id == task_id]
-        return max(holders, key=lambda each: self._held[each.key.caller], default=None)
+        return max(holders, key=lambda each: self._held[each.caller], default=None)
 
     def _next(self) -> Claim | None:
         best, fewest = None, self._size
@@ -130,32 +132,33 @@ class Slots:
         return None
 
     def _has_room(self, risk: int) -> bool:
-        new, slow, most = self._held[_NEW], self._held[_SLOW], self._size - self.reserve
+        (_, new, slow), most = self._held_at_risk, self._size - self.reserve
         return risk == _PROMPT or (new + slow < most and (risk == _NEW or slow < most - self.reserve))
 
     def _risk(self, claim: Claim) -> int:
         """A task that was slow has its hosts count as one step slower, so that naming more gains it nothing."""
-        was_slow = self._was_slow.get((claim.key.caller, claim.host))
+        was_slow = self._was_slow.get((claim.caller, claim.host))
         risk = _SLOW if was_slow else _NEW if was_slow is None or claim.is_retry else _PROMPT
         return min(_SLOW, risk + self._was_slow.get(claim.key.task_id, False))
 
     def _line_up(self, claim: Claim) -> None:
-        claim.risk, lines = self._risk(claim), self.waiting.setdefault(claim.key.caller, {})
+        claim.risk, lines = self._risk(claim), self.waiting.setdefault(claim.caller, {})
         insort(lines.setdefault((claim.is_urgent, claim.risk), []), claim, key=_TURN)
 
     def _leave_line(self, claim: Claim) -> None:
         """Its caller goes to the back."""
-        lines = self.waiting.pop(claim.key.caller)
+        lines = self.waiting.pop(claim.caller)
         line = lines[name := (claim.is_urgent, claim.risk)]
         del line[line.index(claim, bisect_left(line, claim.turn, key=_TURN))]
         if not line:
             del lines[name]
         if lines:
-            self.waiting[claim.key.caller] = lines
+            self.waiting[claim.caller] = lines
 
     def _count(self, claim: Claim, change: int) -> None:
-        for name in (claim.key.caller, claim.key.task_id, claim.risk):
-            _add(self._held, name, change)
+        _add(self._held, claim.caller, change)
+        _add(self._held, claim.key.task_id, change)
+        self._held_at_risk[claim.risk] += change
 
 
 def _add(counter: Counter[Any], name: object, change: int) -> None:

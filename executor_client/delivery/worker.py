@@ -11,8 +11,7 @@ import contextvars
 import math
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import TypeVar
 
 from executor_client.core.attempt import PinnedTransport, Reply
@@ -100,7 +99,7 @@ class Worker:
                     self._short_pauses.add(key)
             elif due:
                 is_retry = due.is_retry or self._limits.attempts == 1
-                self._slots.enter(Claim(key, _host(due.url), due.is_urgent, is_retry, now))
+                self._slots.enter(Claim(key, key.caller, _host(due.url), due.is_urgent, is_retry, now))
         for claim in self._slots.grant():
             if now - claim.since > _HELD_BACK_SECONDS and not self._has_warned:
                 self._has_warned = True
@@ -136,7 +135,7 @@ class Worker:
 
     async def _turn(self, claim: Claim) -> None:
         key, store, clock = claim.key, self._store, self._loop.time
-        is_pressed = self._is_draining or key.caller in self._slots.waiting
+        is_pressed = self._is_draining or claim.caller in self._slots.waiting
         patience = _BEHIND_SECONDS_WHEN_PRESSED if is_pressed else BEHIND_SECONDS
         seconds, more = None, {}
         try:
@@ -200,9 +199,9 @@ _no_context = contextvars.Context
 """So that our work is no part of the request or the span that happened to start it."""
 
 
-@lru_cache(maxsize=512)
 def _host(url: str) -> str:
     """For sharing the slots, and nothing else."""
-    with suppress(CallbackRejected):  # the attempt will refuse it
+    try:
         return parse_url(url).host
-    return ""
+    except CallbackRejected:  # the attempt will refuse it
+        return ""

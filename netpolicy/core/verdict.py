@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address
 from urllib.parse import quote
 
@@ -82,6 +83,7 @@ def fails_the_trial(url: CallbackUrl, addresses: Sequence[Address], policy: Poli
     return not policy.enforce_partners and not any(policy.listed.admits(name, address) for address in addresses)
 
 
+@lru_cache(maxsize=256)
 def parse_url(text: str) -> CallbackUrl:
     """The one reading of a URL, whatever the policy."""
     if len(text) > MAX_URL_LENGTH:
