@@ -104,6 +104,10 @@ def _uplink(node: Namespace) -> Server:
 
 
 def _resolver(policy: Policy, network: Network) -> Server:
+    """It has an IPv4 address even if the host has none, and would wait a second for each upstream of that family."""
+    routed = routed_families()
+    if reachable := tuple(each for each in policy.upstreams if each.address.version in routed):
+        policy = policy.model_copy(update={"upstreams": reachable})
     namespace, folder = network.namespaces[RESOLVER], _UNBOUNDS_HOME if _UNBOUNDS_HOME.is_dir() else _MEMORY
     files = unbound_files(policy, ClusterNames(dns=network.name_servers), str(folder)) | log_files()
     command = [*_POWERLESS, *log_launcher(files), *launcher(files), "unbound", "-c", LOGGED_CONFIG]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from netpolicy import Policy
 from tests.lab import manual
 from tests.lab.cache import run
 from tests.lab.example_agent import deliver
@@ -185,10 +186,14 @@ def test_a_host_without_ipv6(host):
 
 
 def test_a_host_without_ipv4(host):
+    """Most of its upstreams are out of its reach, and asking them would outlast the request."""
+    over_ipv6 = next(each for each in Policy().upstreams if each.address.version == 6)
+    addresses = [over_ipv6.address, *(f"9.9.9.{number}" for number in range(1, 30))]
+    policy = host.policy(upstreams=[{"address": str(each), "tls_name": over_ipv6.tls_name} for each in addresses])
     route = ("default", "via", host.addresses[0].removesuffix("2") + "1")
     within(NAME, run, "ip", "route", "del", *route)
     try:
-        done = host.guarded(*statuses("https://hooks.partner.example/"))
+        done = host.guarded(policy, *statuses("https://hooks.partner.example/"))
     finally:
         within(NAME, run, "ip", "route", "add", *route)
     assert done.stdout.split() == ["204"], done.stderr
