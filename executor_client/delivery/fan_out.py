@@ -20,11 +20,7 @@ def fan_out(limits: Limits, composer: Composer, event: Event, queue: Queue, now:
     if composer.wants_latest_only(queue.callback):
         if publication.is_outdated:
             return
-        if publication.get_task and event.is_replaceable:  # the next event may well replace it before it is sent
-            kept = Publication(get_task=publication.get_task)
-        elif publication.get_task:
-            task = publication.get_task()
-        in_use = queue.in_use
+        kept, in_use = Publication(get_task=publication.get_task), queue.in_use
         for old in [each for each in queue.events.values() if each.is_replaceable and each.position not in in_use]:
             queue.remove(old)
     elif publication.get_task and queue.wants_task and event.recoverable:
@@ -32,7 +28,8 @@ def fan_out(limits: Limits, composer: Composer, event: Event, queue: Queue, now:
         if len(whole := publication.get_task()) <= min(limits.payload_bytes, limits.queue_bytes // 4):
             task = whole
     size, position = len(body) + len(task), queue.last_position + 1
-    queue.add(event._replace(body=body, size=size, task=task, publication=kept, position=position), now)
+    queued = event._replace(body=body, size=size, task=task, publication=kept, position=position)
+    queue.add(queued if event.is_replaceable else queued.with_task(), now)  # progress may be replaced before it is sent
 
 
 def _rendered(event: Event, version: str) -> bytes | None:

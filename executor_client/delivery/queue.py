@@ -155,6 +155,12 @@ class Queue:
             return State.DUE
         return State.LEASED if self.lease else State.WAITING
 
+    def seconds_until_due(self, now: float) -> float | None:
+        """None if it is empty or leased."""
+        if self.due_at is None or (state := self.state(now)) is State.LEASED:
+            return None
+        return 0 if state is State.DUE else self.due_at - now
+
     @property
     def is_finished(self) -> bool:
         return self.has_ended and not self.waiting and not self.lingers

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from executor_client.delivery.queue import FailedDelivery, Queue, State
+from executor_client.delivery.queue import FailedDelivery, Queue
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,16 +22,16 @@ class CallbackStatus:
 
 
 def status_of(queue: Queue, now: float, failures: Sequence[FailedDelivery]) -> CallbackStatus:
-    key, delivery, state = queue.callback.key, queue.delivery, queue.state(now)
+    key, delivery, seconds = queue.callback.key, queue.delivery, queue.seconds_until_due(now)
     return CallbackStatus(
         key.task_id,
         key.config_id,
-        state.name.lower(),
+        queue.state(now).name.lower(),
         queue.has_heard_end,
         queue.waiting,
         delivery.id if delivery else None,
         delivery.attempts if delivery else 0,
-        time_in(max(0, (queue.due_at or 0) - now)) if state in (State.DUE, State.WAITING) else None,
+        None if seconds is None else time_in(seconds),
         tuple(failures),
     )
 

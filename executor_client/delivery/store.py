@@ -17,7 +17,7 @@ from executor_client.core.report import Report, Reporter, logger
 from executor_client.delivery.backlog import Backlog
 from executor_client.delivery.composer import OPAQUE, Composer
 from executor_client.delivery.events import Event
-from executor_client.delivery.queue import WINDOW_EVENTS, Lease, Queue, Settlement, State
+from executor_client.delivery.queue import WINDOW_EVENTS, Lease, Queue, Settlement
 from executor_client.delivery.status import CallbackStatus
 
 
@@ -153,11 +153,11 @@ class Store(CallbackStore):
         """Once a change to it has taken effect."""
         if queue.losses:
             report_losses(queue, self._client.report)
-        if self._client is self._nobody or (state := queue.state(now)) is State.LEASED:
+        seconds = queue.seconds_until_due(now)
+        if self._client is self._nobody or (seconds is None and queue.waiting):  # a lease is no news
             return
-        seconds = queue.due_at - now if queue.due_at and state is State.WAITING else 0
-        due = Due(queue.callback.url, queue.urgent_through > 0, queue.delivery is not None, seconds)
-        self._due[queue.callback.key] = due if queue.waiting else None
+        due = Due(queue.callback.url, queue.urgent_through > 0, queue.delivery is not None, seconds or 0)
+        self._due[queue.callback.key] = None if seconds is None else due
         self._has_due.set()
 
 

@@ -104,7 +104,7 @@ def _uplink(node: Namespace) -> Server:
 
 
 def _resolver(policy: Policy, network: Network) -> Server:
-    """It has an IPv4 address even if the host has none, and would wait a second for each upstream of that family."""
+    # It has an IPv4 address even if the host has none, and would wait a second for each upstream of that family.
     routed = routed_families()
     if reachable := tuple(each for each in policy.upstreams if each.address.version in routed):
         policy = policy.model_copy(update={"upstreams": reachable})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from a2a.compat.v0_3.conversions import to_compat_task
 from a2a.server.context import ServerCallContext
 from a2a.server.tasks.push_notification_sender import PushNotificationEvent
-from a2a.types import Part, Role, Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent
+from a2a.types import Artifact, Part, Role, Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent
 from a2a.utils.constants import (
     INTERRUPTED_TASK_STATES,
     PROTOCOL_VERSION_0_3,
@@ -144,6 +144,10 @@ def _readable(message: PushNotificationEvent) -> bytes:
 
 def status_of(task: Task) -> TaskStatusUpdateEvent:
     return TaskStatusUpdateEvent(task_id=task.id, context_id=task.context_id, status=task.status)
+
+
+def update_of(task: Task, artifact: Artifact) -> TaskArtifactUpdateEvent:
+    return TaskArtifactUpdateEvent(task_id=task.id, context_id=task.context_id, artifact=artifact)
 
 
 def body_for_1_0(message: PushNotificationEvent) -> bytes:

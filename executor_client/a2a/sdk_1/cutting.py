@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from a2a.server.tasks.push_notification_sender import PushNotificationEvent
 from a2a.types import Artifact, Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent
 
-from executor_client.a2a.sdk_1.bodies import json_size
+from executor_client.a2a.sdk_1.bodies import json_size, update_of
 from executor_client.core.outcome import Outcome
 
 _ENVELOPE_BYTES = 72  # for the StreamResponse, the list of parts, `append` and `lastChunk`
@@ -43,7 +43,7 @@ def piece_at(message: PushNotificationEvent, position: int, wanted_bytes: int, m
     if envelope > max_bytes or (parts and not taken):
         is_too_large = json_size(parts[first] if parts else piece) < math.inf
         return Piece(None, position + 1, Outcome.PAYLOAD_TOO_LARGE if is_too_large else Outcome.INTERNAL_ERROR)
-    piece.append |= any(envelope + json_size(parts[index]) < max_bytes for index in range(first))
+    piece.append = piece.append or any(envelope + json_size(parts[index]) < max_bytes for index in range(first))
     piece.last_chunk &= first + taken == len(parts)
     return Piece(piece, position + max(1, taken))
 
@@ -58,7 +58,7 @@ def _without_parts(message: PushNotificationEvent, artifact: Artifact) -> TaskAr
     """This is done for each piece, so it does not copy them first."""
     bare = Artifact(**_fields(artifact, but="parts"))
     if isinstance(message, Task):
-        return TaskArtifactUpdateEvent(task_id=message.id, context_id=message.context_id, artifact=bare)
+        return update_of(message, bare)
     return TaskArtifactUpdateEvent(**_fields(message, but="artifact"), artifact=bare)
 
 

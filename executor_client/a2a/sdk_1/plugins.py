@@ -13,9 +13,8 @@ from dataclasses import dataclass
 
 from a2a.plugins import PluginManager, PushRequest, PushResult
 from a2a.server.tasks.push_notification_sender import PushNotificationEvent
-from a2a.types import Artifact, Task, TaskArtifactUpdateEvent
 
-from executor_client.a2a.sdk_1.bodies import Shown
+from executor_client.a2a.sdk_1.bodies import Shown, update_of
 from executor_client.a2a.whole_tasks import to_json
 from executor_client.core.attempt import Reply
 from executor_client.core.callbacks import Callback
@@ -47,7 +46,7 @@ class PushHooks:
                 async with asyncio.timeout(self.seconds):
                     if await is_allowed(shown.message) and shown.task:
                         task = json.loads(body)
-                        updates = {each.artifact_id: _as_update(shown.task, each) for each in shown.task.artifacts}
+                        updates = {each.artifact_id: update_of(shown.task, each) for each in shown.task.artifacts}
                         sent = task.pop("artifacts", ())
                         allowed = [each for each in sent if await is_allowed(updates[each["artifactId"]])]
                         body = to_json(task | {"artifacts": allowed} if allowed else task)
@@ -81,7 +80,3 @@ class PushHooks:
                     )
         except Exception as raised:
             log_bug("a push plugin's on_push_sent", raised)
-
-
-def _as_update(task: Task, artifact: Artifact) -> TaskArtifactUpdateEvent:
-    return TaskArtifactUpdateEvent(task_id=task.id, context_id=task.context_id, artifact=artifact)
