@@ -62,6 +62,8 @@ async def resend(database: Database, change: Batcher, delivery_ids: Collection[s
         is_queued = bool(sealed) and await change(failure["task"], partial(_queue_again, failure, sealed, new))
         if is_queued:
             queued.append(failure["delivery_id"])
+        else:
+            await new.release_large()
     return queued
 
 

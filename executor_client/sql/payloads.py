@@ -40,6 +40,7 @@ class Payloads:
         self._database = database
         self._task_id = task_id
         self._ids: dict[tuple[int, bytes], bytes] = {}
+        self._written: list[bytes] = []
         self.at_hand: dict[bytes, Payload | None] = {}
         """None for one that is gone."""
 
@@ -52,13 +53,16 @@ class Payloads:
     def large(self) -> list[Payload]:
         return [each for each in self.at_hand.values() if each and len(each.ciphertext) > LARGE_BYTES]
 
-    async def write_large(self) -> list[bytes]:
-        """Their ids."""
-        for payload in (large := self.large()):
+    async def write_large(self) -> None:
+        for payload in self.large():
             size = len(payload.ciphertext)
             await self._database.fetch(statements.ADD_PAYLOAD, *payload, self._database.now(), size=size)
+            self._written.append(payload.id)
             del self.at_hand[payload.id]
-        return [payload.id for payload in large]
+
+    async def release_large(self) -> None:
+        """Those that were written, and that no queue has taken after all."""
+        await self._database.fetch_each(statements.RELEASE_PAYLOADS, self._written)
 
     async def read(self, ids: Iterable[bytes], size: int) -> None:
         self.at_hand |= dict.fromkeys(wanted := [*ids])

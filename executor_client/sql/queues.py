@@ -153,10 +153,9 @@ class SqlQueues(Store):
     async def _write(self, task_id: str, events: Sequence[Event]) -> Written:
         payloads = Payloads(self._database, task_id)
         append, size = partial(self._append, task_id, events, payloads), sum(event.size for event in events)
-        large = []
         while not (written := await self._change(task_digest(task_id), append, min(size, LARGE_BYTES))):
-            large += await payloads.write_large()
-        await self._database.fetch_each(statements.RELEASE_PAYLOADS, large)  # in case no queue has taken them after all
+            await payloads.write_large()
+        await payloads.release_large()
         return written
 
     async def _append(

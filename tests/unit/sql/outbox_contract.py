@@ -582,15 +582,26 @@ class OutboxContract(Behaviour):
 
     async def test_a_large_event_leaves_no_row_if_its_task_is_erased_on_the_way(self, world, client, url, monkeypatch):
         async def write_then_erase(payloads):
-            written = await write(payloads)
+            await write(payloads)
             assert await rows(url, "payloads") == 1
             await other.erase("task")
-            return written
 
         other, write = await world.start(), Payloads.write_large
         monkeypatch.setattr(Payloads, "write_large", write_then_erase)
         await send(client, [bytes(2_000_000)])
         assert [await rows(url, table) for table in ("registrations", "payloads")] == [0, 0]
+
+    async def test_a_large_resend_leaves_no_row_if_its_task_is_erased_on_the_way(self, world, client, url, monkeypatch):
+        async def write_then_erase(payloads):
+            await write(payloads)
+            assert await rows(url, "payloads") == 2
+            await client.erase("task")
+
+        world.status, write = 401, Payloads.write_large
+        await send(client, [bytes(2_000_000)])
+        await client.flush()
+        monkeypatch.setattr(Payloads, "write_large", write_then_erase)
+        assert (await client.store.resend(world.headers(ID)), await rows(url, "payloads")) == ([], 0)
 
     async def test_key_rotation_covers_events_and_failures(self, world, client, url):
         await self.stored(world, client)
